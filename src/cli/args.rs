@@ -1,0 +1,177 @@
+//! The command line as clap knows it. The help, the manual page and the completions come from here.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use clap::{ArgAction, Parser, ValueHint, value_parser};
+use clap_complete::Shell;
+
+use crate::connect::Flags;
+use crate::duration::parse as duration;
+use crate::key::derived::MOST_SLOTS;
+
+const USAGE: &str = "\
+pglock [OPTIONS] KEY [--] COMMAND [ARG]...
+       pglock [OPTIONS] KEY -c 'SHELL COMMAND'
+       pglock [OPTIONS] --hold KEY;  pglock -u KEY
+       pglock --list [KEY] [--json]";
+
+const EXAMPLES: &str = "\
+Examples:
+  pglock 12345 -- ./repack.sh                wait for the lock, then run
+  pglock -w 5m deploy -- ./migrate.sh        give up after five minutes
+  pglock -nE0 --min-hold 30s tick -- ./job   run on one host for each cron tick
+  pglock --list                              who holds what";
+
+const ENDING: &str = "\
+DUR is a number of seconds (5, .5) or has units (500ms, 2h 30m).
+The command gets PGLOCK_KEY and PGLOCK_BACKEND_PID.
+
+Exit status:
+  the command's, if it ran under the lock; otherwise
+  1    busy or timed out (see -E)    75   the lock was lost, the job stopped
+  64   bad arguments or settings     124  --max-runtime ran out
+  69   no usable server              126  the command cannot be run
+  70   pglock itself failed          127  the command was not found";
+
+const LOCKING: &str = "Locking";
+const LEASE: &str = "Keeping the lock";
+const JOB: &str = "Running the job";
+const MODES: &str = "Instead of a command";
+const OUTPUT: &str = "Output";
+
+/// flock(1) for PostgreSQL: run a command under an advisory lock
+#[derive(Parser)]
+#[command(
+    name = "pglock",
+    version,
+    override_usage = USAGE,
+    before_help = EXAMPLES,
+    after_help = ENDING,
+    help_template = "{about}\n\n{before-help}{usage-heading} {usage}\n\n{all-args}{after-help}",
+    max_term_width = 100,
+    args_override_self = true,
+    disable_help_flag = true,
+    disable_version_flag = true
+)]
+pub struct Args {
+    /// A number, a pair (100,42), a name, or another tool's key (@rails)
+    pub key: Option<String>,
+    /// The command and its arguments
+    #[arg(trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments, value_name = "COMMAND")]
+    pub argv: Vec<OsString>,
+
+    /// Exclude all other holders (the default)
+    #[arg(short = 'x', short_alias = 'e', long, overrides_with = "shared", help_heading = LOCKING)]
+    pub exclusive: bool,
+    /// Exclude only exclusive holders
+    #[arg(short, long, overrides_with = "exclusive", help_heading = LOCKING)]
+    pub shared: bool,
+    /// Do not wait (also --nb, --try)
+    #[arg(short, long, aliases = ["nb", "nonblocking", "try"], help_heading = LOCKING)]
+    pub nonblock: bool,
+    /// Give up after DUR (also --timeout)
+    #[arg(short, long, alias = "timeout", value_name = "DUR", value_parser = duration, help_heading = LOCKING)]
+    pub wait: Option<Duration>,
+    /// Status when busy or timed out [default: 1]
+    #[arg(short = 'E', long, value_name = "N", value_parser = number::<0, 255>, help_heading = LOCKING)]
+    pub conflict_exit_code: Option<u32>,
+    /// Take this key too, all or none; repeatable
+    #[arg(long, value_name = "KEY", help_heading = LOCKING)]
+    pub also: Vec<String>,
+    /// Let N run at once, each with a PGLOCK_SLOT
+    #[arg(long, value_name = "N", value_parser = number::<1, MOST_SLOTS>, help_heading = LOCKING)]
+    pub slots: Option<u32>,
+    /// Wait out outages; rerun after a lost lock
+    #[arg(long, help_heading = LOCKING)]
+    pub leader: bool,
+    /// Block in PostgreSQL's queue (stalls pg_repack)
+    #[arg(long, help_heading = LOCKING)]
+    pub server_queue: bool,
+    /// Hold the lock in one open transaction
+    #[arg(long, help_heading = LOCKING)]
+    pub xact: bool,
+
+    /// Make the keepalive SELECT 'TEXT'
+    #[arg(short, long, value_name = "TEXT", help_heading = LEASE)]
+    pub message: Option<String>,
+    /// Time until a silent holder loses it [default: 60s]
+    #[arg(long, value_name = "DUR", value_parser = duration, help_heading = LEASE)]
+    pub ttl: Option<Duration>,
+    /// Time between heartbeats [default: ttl/6]
+    #[arg(long, value_name = "DUR", value_parser = duration, help_heading = LEASE)]
+    pub keepalive: Option<Duration>,
+    /// Time from TERM to KILL [default: ttl/6]
+    #[arg(long, value_name = "DUR", value_parser = duration, help_heading = LEASE)]
+    pub kill_after: Option<Duration>,
+    /// Pause between getting the lock and starting
+    #[arg(long, value_name = "DUR", value_parser = duration, help_heading = LEASE)]
+    pub lock_delay: Option<Duration>,
+    /// Keep the lock until DUR after it was taken
+    #[arg(long, value_name = "DUR", value_parser = duration, help_heading = LEASE)]
+    pub min_hold: Option<Duration>,
+
+    /// Run TEXT with $SHELL -c
+    #[arg(short, long, value_name = "TEXT", value_hint = ValueHint::CommandString, help_heading = JOB)]
+    pub command: Option<OsString>,
+    /// Keep the lock until every descendant has ended
+    #[arg(long, help_heading = JOB)]
+    pub wait_all: bool,
+    /// Stop the job after DUR and exit 124
+    #[arg(long, value_name = "DUR", value_parser = duration, help_heading = JOB)]
+    pub max_runtime: Option<Duration>,
+    /// Set PGLOCK_TOKEN, above every earlier holder's
+    #[arg(long, help_heading = JOB)]
+    pub fence: bool,
+    /// As flock; always in effect
+    #[arg(short = 'o', long, help_heading = JOB)]
+    pub close: bool,
+    #[arg(short = 'F', long, hide = true)]
+    pub no_fork: bool,
+
+    /// Hold KEY until -u, or until the script ends
+    #[arg(long, help_heading = MODES)]
+    pub hold: bool,
+    /// Release what this script's --hold took
+    #[arg(short, long, help_heading = MODES)]
+    pub unlock: bool,
+    /// Hold for this process instead of the caller
+    #[arg(long, value_parser = number::<1, { i32::MAX as u32 }>, help_heading = MODES)]
+    pub pid: Option<u32>,
+    /// Show holders and waiters in this database
+    #[arg(long, help_heading = MODES)]
+    pub list: bool,
+    /// Make --list print JSON
+    #[arg(long, help_heading = MODES)]
+    pub json: bool,
+    /// Print KEY as SQL takes it
+    #[arg(long, help_heading = MODES)]
+    pub print_key: bool,
+    /// Print completions for bash, zsh, fish and others
+    #[arg(long, value_name = "SHELL", hide_possible_values = true, value_parser = value_parser!(Shell), help_heading = MODES)]
+    pub completions: Option<Shell>,
+    /// Print the manual page
+    #[arg(long, help_heading = MODES)]
+    pub man: bool,
+
+    #[command(flatten)]
+    pub connection: Flags,
+
+    /// Tell each step and how long it took
+    #[arg(short, long, overrides_with = "quiet", help_heading = OUTPUT)]
+    pub verbose: bool,
+    /// Print only errors
+    #[arg(short, long, overrides_with = "verbose", help_heading = OUTPUT)]
+    pub quiet: bool,
+    /// Print this help, as a lone -h does
+    #[arg(long, action = ArgAction::Help, help_heading = OUTPUT)]
+    help: Option<bool>,
+    /// Print the version
+    #[arg(short = 'V', long, action = ArgAction::Version, help_heading = OUTPUT)]
+    version: Option<bool>,
+}
+
+fn number<const LEAST: u32, const MOST: u32>(text: &str) -> Result<u32, String> {
+    let number = text.trim().parse().ok().filter(|number| (LEAST..=MOST).contains(number));
+    number.ok_or_else(|| format!("expected a whole number from {LEAST} to {MOST}"))
+}
