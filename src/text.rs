@@ -29,7 +29,7 @@ pub fn without_password(text: &str) -> String {
     if let Some(password) = in_url {
         text.replace_range(password, "***");
     }
-    if let Some(keyword) = text.find("password=") {
+    if let Some(keyword) = text.to_ascii_lowercase().find("password=") {
         text.replace_range(keyword + "password=".len().., "***");
     }
     text

@@ -22,7 +22,8 @@ pub fn run(key: &Spec, pid: Option<Pid>, flags: &Flags) -> Result<Exit, Failure>
     };
     let owners: Vec<Pid> = match pid {
         Some(pid) => vec![pid],
-        None => ancestry(Pid::parent()).map(|ancestor| ancestor.pid).collect(),
+        // A shell may exec its last command, which makes us the script.
+        None => ancestry(Pid::this()).map(|ancestor| ancestor.pid).collect(),
     };
     // The nearest owner's, so that a script under its caller's hold undoes only its own.
     let nearest = owners.into_iter().map(door::visit).find_map(|mut visits| {

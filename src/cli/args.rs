@@ -55,7 +55,7 @@ const OUTPUT: &str = "Output";
     disable_version_flag = true
 )]
 pub struct Args {
-    /// A number, a pair (100,42), a name, or another tool's key (@rails)
+    /// A number, a pair (100,42), a name, or a tool's key (@rails)
     pub key: Option<String>,
     /// The command and its arguments
     #[arg(trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments, value_name = "COMMAND")]

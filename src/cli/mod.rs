@@ -23,6 +23,7 @@ use crate::lease::Lease;
 use crate::lock::{Mode, Patience, Request, identity};
 use crate::process::script::Script;
 use crate::say::{self, Volume};
+use crate::text::{fit, without_password};
 use args::Args;
 
 const MOST_KEYS: usize = 64;
@@ -132,7 +133,7 @@ fn one_line(error: &clap::Error) -> String {
             format!("{option} needs a value; {hint}")
         }
         (ErrorKind::InvalidValue | ErrorKind::ValueValidation, value) => {
-            format!("bad value '{}' for {option}: {hint}", crate::text::fit(&value, 40))
+            format!("bad value '{}' for {option}: {hint}", fit(&without_password(&value), 40))
         }
         (kind, _) => format!("{kind} {option}; {hint}").replace(" ;", ";"),
     }

@@ -1,23 +1,21 @@
 //! Trying each host, each of its addresses, and with or without TLS, in libpq's order.
 
 use std::net::{IpAddr, ToSocketAddrs};
-use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use nix::unistd::Uid;
 use postgres::Config;
 use postgres::config::{SslMode, SslNegotiation};
 
-use super::settings::{Host, Settings, user_name};
+use super::settings::{Host, Settings};
 use super::syntax::SPILL_ADVICE;
 use super::tls::Mode;
 use super::tls_stream::Handshake;
-use super::{Fault, Link, Trouble, passfile};
+use super::{Fault, Link, Login, Trouble, passfile};
 use crate::clock::Moment;
-use crate::{say, sys};
+use crate::say;
 
 enum Route {
     Unix(PathBuf),
@@ -107,32 +105,35 @@ fn log_in(
         config.ssl_negotiation(SslNegotiation::Direct);
     }
 
-    let tried_tls = Arc::new(AtomicBool::new(false));
-    let mut open = |mode| {
-        let handshake = Handshake {
+    config.ssl_mode(first);
+
+    let mut login = Login {
+        config,
+        handshake: Handshake {
             tls: settings.tls.clone(),
             host: host.name.clone(),
-            begun: Arc::clone(&tried_tls),
-        };
-        let place = format!("{}@{host}", settings.dbname);
-        let owner = settings.requirepeer.clone().filter(|_| matches!(route, Route::Unix(_)));
-        let vet = move |socket: BorrowedFd<'_>| require_peer(socket, owner.as_deref());
-        Link::open(config.ssl_mode(mode), handshake, place, deadline, vet)
+            begun: Arc::default(),
+        },
+        peer: settings.requirepeer.clone().filter(|_| matches!(route, Route::Unix(_))),
+        place: format!("{}@{host}", settings.dbname),
     };
-    let opened = open(first).or_else(|refusal| {
-        let other_way = match (second, refusal.fault) {
+    let opened = login.open(deadline).or_else(|refusal| {
+        let (mode, other_way) = match (second, refusal.fault) {
             (_, Fault::Settings) => return Err(refusal),
-            (Some(SslMode::Disable), _) if tried_tls.load(Relaxed) => "without",
-            (Some(SslMode::Require), Fault::Refused | Fault::Declined) => "with",
+            (Some(mode @ SslMode::Disable), _) if login.handshake.begun.load(Relaxed) => {
+                (mode, "without")
+            }
+            (Some(mode @ SslMode::Require), Fault::Refused | Fault::Declined) => (mode, "with"),
             _ => return Err(refusal),
         };
-        open(second.unwrap_or(first)).map_err(|again| match again.text == refusal.text {
+        login.config.ssl_mode(mode);
+        login.open(deadline).map_err(|again| match again.text == refusal.text {
             true => again,
             false => again.fault.because(format_args!("{refusal}; and {other_way} TLS: {again}")),
         })
     });
     let link = opened.map_err(|trouble| advise(trouble, password.as_deref()))?;
-    say::step(format_args!("connected to {}", link.place));
+    say::step(format_args!("connected to {}", login.place));
     Ok(link)
 }
 
@@ -144,19 +145,6 @@ fn password(settings: &Settings, host: &Host) -> Option<Vec<u8>> {
         host.passfile_names().iter().map(String::as_str).find_map(look_up)
     };
     settings.password.clone().map(String::into_bytes).or_else(from_file)
-}
-
-fn require_peer(socket: BorrowedFd<'_>, owner: Option<&str>) -> Result<(), Trouble> {
-    let Some(owner) = owner else {
-        return Ok(());
-    };
-    match sys::peer(socket).ok().and_then(|peer| user_name(Uid::from_raw(peer.uid))) {
-        Some(actual) if actual == owner => Ok(()),
-        actual => Err(Fault::Refused.because(format_args!(
-            "requirepeer is {owner}, but the server runs as {}",
-            actual.as_deref().unwrap_or("an unknown user")
-        ))),
-    }
 }
 
 fn advise(trouble: Trouble, password: Option<&[u8]>) -> Trouble {

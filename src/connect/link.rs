@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use nix::sys::socket::{Shutdown, SockaddrStorage, getpeername, shutdown};
 use nix::sys::stat::fstat;
+use nix::unistd::Uid;
 use postgres::fallible_iterator::FallibleIterator;
 use postgres::{Client, Config, SimpleQueryMessage, SimpleQueryRow};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 
+use super::settings::user_name;
 use super::tls_stream::{Connector, Handshake};
 use super::{Fault, Trouble};
 use crate::clock::Moment;
@@ -21,7 +23,16 @@ pub type Rows = Vec<SimpleQueryRow>;
 pub struct Link {
     client: Client,
     socket: Socket,
-    handshake: Handshake,
+    pub login: Login,
+}
+
+/// Everything it takes to connect to one address in one way, and to do so again.
+#[derive(Clone)]
+pub struct Login {
+    pub(super) config: Config,
+    pub(super) handshake: Handshake,
+    /// The user that the server must run as, for `requirepeer`.
+    pub(super) peer: Option<String>,
     /// Database and host, for messages.
     pub place: String,
 }
@@ -39,35 +50,36 @@ struct Socket {
     runtime: Handle,
 }
 
-impl Link {
-    /// Logs in. `vet` sees the connected socket before anything is sent over it.
-    pub(super) fn open(
-        config: &Config,
-        handshake: Handshake,
-        place: String,
-        deadline: Option<Moment>,
-        vet: impl Fn(BorrowedFd<'_>) -> Result<(), Trouble> + Send + 'static,
-    ) -> Result<Self, Trouble> {
+impl Login {
+    pub fn open(&self, deadline: Option<Moment>) -> Result<Link, Trouble> {
         let earlier: Vec<_> = named_sockets().iter().map(inode).collect();
         let found = Arc::new(OnceLock::new());
         let connected = {
-            let found = Arc::clone(&found);
+            let (found, peer) = (Arc::clone(&found), self.peer.clone());
             move || {
                 let copy = named_sockets().into_iter().find(|fd| !earlier.contains(&inode(fd)));
                 let copy = copy.ok_or_else(|| Fault::Unreachable.because("connection closed"))?;
-                vet(copy.as_fd())?;
+                peer.iter().try_for_each(|user| require_peer(copy.as_fd(), user))?;
                 let socket = Socket { copy: Arc::new(copy), runtime: Handle::current() };
                 found.get_or_init(|| (socket.cut_at(deadline), socket));
                 Ok(())
             }
         };
-        let connector = Connector { connected, handshake: handshake.clone() };
-        let client = config.connect(connector).map_err(|error| explain(error, deadline))?;
+        let connector = Connector { connected, handshake: self.handshake.clone() };
+        let client = self.config.connect(connector).map_err(|error| explain(error, deadline))?;
         let (timer, socket) = found.get().expect("a connected client has run its connector");
         timer.iter().for_each(JoinHandle::abort);
-        Ok(Self { client, socket: socket.clone(), handshake, place })
+        Ok(Link { client, socket: socket.clone(), login: self.clone() })
     }
 
+    /// Runs one statement on a connection of its own.
+    pub fn ask(&self, sql: &str, patience: Duration) -> Result<Rows, Trouble> {
+        let mut link = self.open(Some(Moment::after(Duration::from_secs(10))))?;
+        Ok(link.query(sql, Some(Moment::after(patience)))?.pop().unwrap_or_default())
+    }
+}
+
+impl Link {
     pub fn socket(&self) -> Arc<OwnedFd> {
         Arc::clone(&self.socket.copy)
     }
@@ -117,15 +129,6 @@ impl Link {
             }
         }
     }
-
-    /// A way for another thread to cancel the running query.
-    pub fn canceller(&self) -> impl Fn() + Send + 'static {
-        let (token, handshake) = (self.client.cancel_token(), self.handshake.clone());
-        move || {
-            let _ = token
-                .cancel_query(Connector { connected: || Ok(()), handshake: handshake.clone() });
-        }
-    }
 }
 
 impl Drop for Link {
@@ -142,6 +145,16 @@ impl Socket {
             tokio::time::sleep(deadline.remaining()).await;
             let _ = shutdown(copy.as_raw_fd(), Shutdown::Both);
         }))
+    }
+}
+
+fn require_peer(socket: BorrowedFd<'_>, user: &str) -> Result<(), Trouble> {
+    match sys::peer(socket).ok().and_then(|peer| user_name(Uid::from_raw(peer.uid))) {
+        Some(actual) if actual == user => Ok(()),
+        actual => Err(Fault::Refused.because(format_args!(
+            "requirepeer is {user}, but the server runs as {}",
+            actual.as_deref().unwrap_or("an unknown user")
+        ))),
     }
 }
 

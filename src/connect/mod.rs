@@ -15,7 +15,7 @@ use std::error::Error as _;
 use std::fmt::{self, Display};
 
 pub use dial::dial;
-pub use link::{Link, Rows, Wake};
+pub use link::{Link, Login, Rows, Wake};
 pub use settings::{Access, Settings};
 pub use sources::Flags;
 

@@ -8,7 +8,7 @@ use postgres::SimpleQueryRow;
 use super::claim::Claim;
 use super::sql::{self, Manner, Scope};
 use crate::clock::Moment;
-use crate::connect::{self, Access, Fault, Link, Rows, Settings, Trouble};
+use crate::connect::{self, Access, Fault, Link, Login, Rows, Settings, Trouble};
 use crate::key::{Key, Source, Spec};
 
 pub struct Backend {
@@ -40,7 +40,9 @@ impl Backend {
         let greeting = sql::greeting(ttl, application, questions);
         connect::dial(settings, application, |mut link, deadline| {
             let heard = Moment::now();
-            let mut results = link.query(&greeting, deadline).map_err(explain_refusal)?;
+            let mut results = link
+                .query(&greeting, deadline)
+                .map_err(|trouble| explain_refusal(trouble, &link.login))?;
             let row = only_row(results.pop().unwrap_or_default())?;
             let version = column(&row, 2)?;
             check_server(version, is_true(&row, 3), text(&row, 4) == Some("on"), settings.access)?;
@@ -93,6 +95,15 @@ impl Backend {
         self.send(&ending).map(drop)
     }
 
+    /// Selects `expression` as column 2, in a transaction that is left open.
+    pub fn pinned(&mut self, expression: &str) -> Result<SimpleQueryRow, Trouble> {
+        let opening = if self.in_transaction { "SELECT NULL".into() } else { sql::begin(self.ttl) };
+        self.in_transaction = true;
+        let row = self.row(&format!("{opening}, pg_backend_pid(), {expression}"))?;
+        self.pid = column(&row, 1)?;
+        Ok(row)
+    }
+
     /// Goes for the claim, and returns the slot if it won. On a backend of our own the locks are
     /// session locks whatever `scope` says; a pooled one stays pinned by an open transaction.
     pub fn take(
@@ -106,10 +117,7 @@ impl Backend {
             return Ok(column(&row, 0).ok());
         }
         let take = sql::unless_inherited(claim, None, &sql::take(claim, scope, manner));
-        self.in_transaction = true;
-        let row = self.row(&format!("{}, pg_backend_pid(), {take}", sql::begin(self.ttl)))?;
-        self.pid = column(&row, 1)?;
-        let slot = column(&row, 2).ok();
+        let slot = column(&self.pinned(&take)?, 2).ok();
         if slot.is_none() {
             self.end_transaction()?;
         }
@@ -134,15 +142,13 @@ impl Backend {
         Ok((backend, keys.collect::<Option<_>>().ok_or_else(unexpected)?))
     }
 
-    /// The backend that a second client of the same pooler is given, if it gets one promptly.
-    pub fn second_client_pid(&self, settings: &Settings, application: &str) -> Option<i32> {
-        let ask = |mut link: Link, _| {
-            let deadline = Moment::after(Duration::from_millis(250));
-            let results = link.query(sql::BACKEND_PID, Some(deadline));
-            let row = results.ok().and_then(|mut results| results.pop()?.pop());
-            Ok(row.filter(|_| link.place == self.link.place).and_then(|row| column(&row, 0).ok()))
-        };
-        connect::dial(settings, application, ask).ok().flatten()
+    /// Whether the pooler takes its backend away from an idle client. Only then can two clients
+    /// meet on one backend, or one client on two. A wrong "no" costs only a login for each poll.
+    pub fn pooler_shares(&mut self) -> Result<bool, Trouble> {
+        let theirs = self.link.login.ask(sql::BACKEND_PID, Duration::from_millis(250));
+        let theirs = theirs.and_then(|rows| column::<i32>(&only_row(rows)?, 0));
+        let ours: i32 = column(&self.row(sql::BACKEND_PID)?, 0)?;
+        Ok(theirs.is_ok_and(|theirs| theirs == self.pid) || ours != self.pid)
     }
 
     /// For `--list` and `--print-key`, which take no lock.
@@ -180,9 +186,13 @@ fn check_server(
     }))
 }
 
-fn explain_refusal(trouble: Trouble) -> Trouble {
+fn explain_refusal(trouble: Trouble, login: &Login) -> Trouble {
     let says = |words| trouble.text.contains(words);
-    if says("statement pooling") || says("long transactions not allowed") {
+    // The client library loses a reason that arrives together with the end of the connection.
+    let works = |sql| login.ask(sql, Duration::from_secs(5)).is_ok();
+    if says("statement pooling")
+        || (says("connection closed") && works(sql::BACKEND_PID) && !works("BEGIN"))
+    {
         Fault::Refused.because(
             "it does statement pooling, which cannot keep a lock; \
              use session or transaction pooling, or connect directly",

@@ -8,10 +8,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use super::backend::{column, only_row};
+use super::bid::Bid;
 use super::list::{self, State};
 use super::session::{Grant, Tie};
 use super::sql::{self, Scope};
-use super::wait::Bid;
 use super::{Request, blocker};
 use crate::clock::Moment;
 use crate::connect::{Fault, Trouble, Wake};
@@ -23,7 +23,7 @@ const LONGEST_TRANSACTION: Duration = Duration::from_secs(1);
 
 pub struct Held<'a> {
     request: &'a Request,
-    bid: Bid,
+    bid: Bid<'a>,
     slot: u32,
     token: Option<i64>,
     since: Moment,
@@ -33,8 +33,8 @@ pub struct Held<'a> {
 
 impl<'a> Held<'a> {
     /// Finishes whatever must be done before the job starts.
-    pub fn new(request: &'a Request, bid: Bid, slot: u32) -> Result<Self, Trouble> {
-        let since = Moment::now();
+    pub fn new(bid: Bid<'a>, slot: u32) -> Result<Self, Trouble> {
+        let (request, since) = (bid.request, Moment::now());
         let mut held = Self {
             request,
             token: bid.borrowed.token,
@@ -93,7 +93,7 @@ impl<'a> Held<'a> {
         holdings.sort_by_key(|holding| holding.key != keys[0]);
         let slot = claim.slots.map(|_| self.slot).or(borrowed.slot);
         Grant {
-            label: format!("{} in {}", self.request.keys[0], backend.link.place),
+            label: format!("{} in {}", self.request.keys[0], backend.link.login.place),
             sign: Sign {
                 holdings,
                 shared: claim.shared,

@@ -1,6 +1,7 @@
 //! Getting, keeping and listing advisory locks. Nothing here knows about the job's processes.
 
 mod backend;
+mod bid;
 mod blocker;
 mod claim;
 mod held;
@@ -9,6 +10,7 @@ pub mod list;
 mod nest;
 mod notice;
 mod queue;
+mod server_queue;
 mod session;
 mod sql;
 mod wait;
@@ -35,6 +37,12 @@ pub struct Request {
     pub server_queue: bool,
     pub fence: bool,
     pub conflict_status: u8,
+}
+
+impl Request {
+    fn scope(&self) -> sql::Scope {
+        if self.xact { sql::Scope::Transaction } else { sql::Scope::Session }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,9 +3,9 @@
 use std::os::unix::net::UnixStream;
 
 use super::backend::Backend;
+use super::bid::Halt;
 use super::claim::Claim;
 use super::list::{self, State};
-use super::wait::Halt;
 use crate::door::{self, Holding};
 use crate::exit::Exit;
 use crate::key::Key;

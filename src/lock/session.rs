@@ -9,7 +9,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use super::wait::{Halt, Waiter};
+use super::bid::Halt;
+use super::wait::Waiter;
 use super::{Patience, Request};
 use crate::clock::Moment;
 use crate::door::Sign;

@@ -29,8 +29,6 @@ pub enum Manner {
 pub const COMMIT: &str = "COMMIT";
 pub const BACKEND_PID: &str = "SELECT pg_catalog.pg_backend_pid()";
 pub const CURRENT_DATABASE: &str = "SELECT current_database()";
-/// Catches a waiter that was killed while blocked. Not every platform has it.
-pub const NOTICE_DEAD_CLIENT: &str = "SET client_connection_check_interval = 1000";
 const THIS_DATABASE: &str =
     "database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 /// Servers before 17 lack the setting, and get a harmless other one.
@@ -226,7 +224,21 @@ pub fn wake_waiters(key: Key, payload: &str) -> String {
 pub const FENCE: &str = "SET LOCAL synchronous_commit = on; \
     SELECT txid_current() AS token, pg_logical_emit_message(true, 'pglock', ''::text)";
 
-// The queue.
+// The server's queue.
+
+/// An expression that has a blocked backend notice a killed client, on servers that can.
+pub fn notice_dead_client(is_local: bool) -> String {
+    format!(
+        "CASE WHEN current_setting('server_version_num')::int >= 140000 AND version() ~ 'linux' \
+         THEN set_config('client_connection_check_interval', '1000', {is_local}) END"
+    )
+}
+
+pub fn cancel(backend: i32) -> String {
+    format!("SELECT pg_catalog.pg_cancel_backend({backend})")
+}
+
+// pglock's queue.
 
 /// Draws one ticket for each key, above all that exist. Yields the number drawn, and the earlier
 /// tickets as `family:number` words.

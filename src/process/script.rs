@@ -185,7 +185,7 @@ impl Tree for ScriptTree {
             let is_waiting = self.members.iter().any(|member| Some(member.parent) == script);
             let thawed = self.members.iter().map(|member| member.pid);
             let thawed: Vec<Pid> = thawed
-                .filter(|pid| !frozen.contains(pid) && !(is_waiting && Some(*pid) == script))
+                .filter(|pid| !(frozen.contains(pid) || is_waiting && Some(*pid) == script))
                 .collect();
             if thawed.is_empty() {
                 break;
