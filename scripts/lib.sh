@@ -1,0 +1,105 @@
+# shellcheck shell=bash
+# What the other scripts share: installing missing tools, and a throwaway server.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+PATH=$PATH:/usr/sbin:/sbin
+updated=''
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# install DEBIAN_PACKAGE [FEDORA_PACKAGE [OTHER_PACKAGE]]
+install_package() {
+  local debian=$1 fedora=${2:-$1} other=${3:-$1}
+  echo "$debian is missing; installing it with the system's package manager." >&2
+  if command -v apt-get >/dev/null; then
+    [[ -n $updated ]] || as_root apt-get update -qq
+    updated=yes
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "$debian"
+  elif command -v dnf >/dev/null; then
+    as_root dnf install -y "$fedora"
+  elif command -v pacman >/dev/null; then
+    as_root pacman -S --noconfirm --needed "$other"
+  elif command -v apk >/dev/null; then
+    as_root apk add "$other"
+  elif command -v brew >/dev/null; then
+    brew install "$other"
+  else
+    echo "No known package manager; install $other and run this again."
+    exit 1
+  fi >&2
+}
+
+# need PROGRAM [PACKAGE…, as for install_package]
+need() {
+  command -v "$1" >/dev/null || install_package "${2:-$1}" "${@:3}"
+}
+
+# The bundled OpenSSL is built with these.
+need_build_tools() {
+  need cc gcc
+  need make
+  need perl perl perl-core
+}
+
+# Sets $pg_bin.
+need_postgres() {
+  pg_bin=$("$root/scripts/find-postgres") && return
+  [[ -z ${PGLOCK_PG_BIN:-} ]] || exit 1
+  install_package postgresql postgresql-server
+  pg_bin=$("$root/scripts/find-postgres") || { echo "Found no PostgreSQL 13 or later." >&2; exit 1; }
+}
+
+need_repack() {
+  "$root/scripts/find-postgres" --repack >/dev/null && return
+  PGLOCK_PG_BIN='' need_postgres
+  [[ $("$pg_bin/postgres" -V) =~ [0-9]+ ]]
+  install_package "postgresql-${BASH_REMATCH[0]}-repack" pg_repack pg_repack
+}
+
+# Builds pglock for release and puts it first on the PATH. Arguments go to cargo.
+build_pglock() {
+  need_build_tools
+  cargo build --release --locked --manifest-path "$root/Cargo.toml" "$@"
+  PATH=${CARGO_TARGET_DIR:-$root/target}/release:$PATH
+}
+
+# PostgreSQL refuses to run as root.
+as_server_owner() {
+  if ((EUID == 0)); then
+    (cd / && chroot --userspec="nobody:$(id -g nobody)" / "$@")
+  else
+    "$@"
+  fi
+}
+
+# Makes a cluster in a new $scratch, removed on exit, and points the PG* variables at it.
+make_cluster() {
+  need_postgres
+  scratch=$(mktemp -d /tmp/pglock.XXXXXX)
+  trap remove_cluster EXIT
+  unset DATABASE_URL "${!PG@}"
+  export PGHOST=127.0.0.1 PGUSER=postgres PGDATABASE=postgres PGPASSWORD
+  PGPASSWORD=$(od -An -N16 -tx1 /dev/urandom | tr -d ' ')
+  echo "$PGPASSWORD" >"$scratch/password"
+  ((EUID != 0)) || chown -R nobody "$scratch"
+  as_server_owner "$pg_bin/initdb" -D "$scratch/data" -U postgres --pwfile "$scratch/password" \
+    -A scram-sha-256 -E UTF8 --locale=C --no-sync >/dev/null
+}
+
+remove_cluster() {
+  as_server_owner "$pg_bin/pg_ctl" stop -D "$scratch/data" -m immediate >/dev/null 2>&1 || true
+  rm -rf "$scratch"
+}
+
+# Starts the cluster on a free port of $PGHOST.
+start_cluster() {
+  for _ in 1 2 3 4 5; do
+    export PGPORT=$((20000 + RANDOM % 10000))
+    as_server_owner "$pg_bin/pg_ctl" start -w -D "$scratch/data" -l "$scratch/log" \
+      -o "-h $PGHOST -p $PGPORT -k $scratch" >/dev/null 2>&1 && return
+  done
+  cat "$scratch/log" >&2
+  exit 1
+}

@@ -1,0 +1,242 @@
+//! pglock lands where psql lands.
+
+use std::net::TcpListener;
+
+use crate::support::*;
+
+/// Who is connected, to what, by which transport, and whether with TLS.
+const LANDING: &str = "SELECT usename, datname, client_addr IS NULL, ssl FROM pg_stat_activity JOIN pg_stat_ssl USING (pid) WHERE pid =";
+
+/// Each case is variables, flags, and where it lands: `user|database|by socket|with TLS`, or `-`.
+/// `$DIR` and `$PORT` are the server's.
+#[track_caller]
+pub fn compare_with_psql(server: &Server, cases: &[(&str, &str, &str)]) {
+    let (dir, port) = (server.dir.display(), server.port);
+    let shell = server.with("DIR", &dir).with("PORT", port);
+    let observer = format!("env -i PATH=\"$PATH\" psql -h {dir} -p {port} -U postgres");
+    server.write("observe", &format!("{observer} -Atc \"{LANDING} $PGLOCK_BACKEND_PID\""));
+    for (variables, flags, expected) in cases {
+        let psql =
+            shell.run(&format!("{variables} psql -w {flags} -Atc \"{LANDING} pg_backend_pid()\""));
+        let pglock = shell.run(&format!("{variables} pglock {flags} 1 sh observe"));
+        let landing = |output: &process::Output| match output.status {
+            0 => output.stdout.trim_end().to_owned(),
+            _ => "-".to_owned(),
+        };
+        assert_eq!([landing(&psql), landing(&pglock)], [*expected; 2], "\n{psql:?}\n{pglock:?}");
+        assert!(
+            [0, 64, 69].contains(&pglock.status) && !pglock.stderr.contains("sesame"),
+            "{pglock:?}"
+        );
+    }
+}
+
+fn server_with_logins() -> Server {
+    let server = Server::unstarted("");
+    server.configure(&format!("unix_socket_directories = '{}, /tmp'", server.dir.display()));
+    let me = server.ok("id -un");
+    server.write("data/pg_ident.conf", &format!("us {me} by_peer\n"));
+    server.write(
+        "data/pg_hba.conf",
+        "local all by_peer peer map=us\nlocal all ann scram-sha-256\nlocal all all trust\n\
+         host all by_md5 127.0.0.1/32 md5\nhost all by_text 127.0.0.1/32 password\n\
+         host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n",
+    );
+    server.control("start");
+    server.sql(
+        r"SET password_encryption = 'scram-sha-256';
+          CREATE ROLE ann LOGIN PASSWORD 'sesame'; CREATE ROLE odd LOGIN PASSWORD 'sesame#?+$ :\@/';
+          CREATE ROLE raw LOGIN PASSWORD 'sesame#?+$'; CREATE ROLE by_text LOGIN PASSWORD 'sesame';
+          CREATE ROLE by_peer LOGIN; SET password_encryption = md5; CREATE ROLE by_md5 LOGIN PASSWORD 'sesame'",
+    );
+    for name in ["app", "ann", "\"a b\""] {
+        server.sql(&format!("CREATE DATABASE {name}"));
+    }
+    server
+}
+
+#[test]
+fn flags_uris_keywords_and_variables() {
+    let server = server_with_logins();
+    let closed = format!("-h 127.0.0.1,127.0.0.1 -p {},$PORT", free_port());
+    compare_with_psql(
+        &server,
+        &[
+            ("", "", "postgres|postgres|t|f"),
+            ("PGDATABASE=app PGHOST=localhost", "", "postgres|app|f|f"),
+            ("PGDATABASE=ann", "-d app -h 127.0.0.1", "postgres|app|f|f"),
+            ("PGPASSWORD=sesame", "-U ann", "ann|ann|t|f"),
+            ("PGHOST=/nowhere PGHOSTADDR=127.0.0.1", "", "postgres|postgres|f|f"),
+            ("", "-d 'a b'", "postgres|a b|t|f"),
+            ("", "-d missing", "-"),
+            ("", "-d postgres://", "postgres|postgres|t|f"),
+            ("", "-d postgresql:///a%20b", "postgres|a b|t|f"),
+            ("", "-d postgres://ann:sesame@127.0.0.1:$PORT/app", "ann|app|f|f"),
+            ("", "-d 'postgres://raw:sesame#?+$@localhost/app'", "raw|app|f|f"),
+            ("", "-d 'postgres://odd:sesame%23%3F+$%20:%5C%40%2F@localhost/app'", "odd|app|f|f"),
+            ("", "-d postgres://ann:sesame-not@localhost/app", "-"),
+            ("", "-d postgres://ann:x@sesame@localhost/app", "-"),
+            ("", "-d postgres://ann:sesame%zz@localhost/app", "-"),
+            ("", "-d postgres://${DIR//\\//%2F}/app", "postgres|app|t|f"),
+            (
+                "",
+                "-d \"postgres://127.0.0.1/x?dbname=ann&dbname=app&host=$DIR\"",
+                "postgres|app|t|f",
+            ),
+            ("", "-d 'postgres:///app?application_name=a@b'", "postgres|app|t|f"),
+            ("", "-d postgres://%2Fnowhere:1,127.0.0.1:$PORT/app", "postgres|app|f|f"),
+            ("", "-d 'postgres:///app?nonsense=1'", "-"),
+            ("", "-h /nowhere -U ann -d postgres://postgres@localhost/app", "postgres|app|f|f"),
+            ("", "-h localhost -d postgres:///app", "postgres|app|f|f"),
+            ("", "-d \"host = localhost dbname='a b'\"", "postgres|a b|f|f"),
+            ("", r"-d 'dbname=ann dbname=a\ b'", "postgres|a b|t|f"),
+            ("", "-d 'dbname=\"app\"'", "-"),
+            ("PGDATABASE=app", "-d \"dbname=''\"", "postgres|postgres|t|f"),
+            ("", "-d 'user=ann password=open sesame'", "-"),
+            ("", &closed, "postgres|postgres|f|f"),
+            ("", "-h $DIR,$DIR -p 1,2,3", "-"),
+            ("PGPASSWORD=sesame", "-h localhost -U by_md5 -d app", "by_md5|app|f|f"),
+            ("PGPASSWORD=sesame", "-h localhost -U by_text -d app", "by_text|app|f|f"),
+            ("", "-U by_peer -d app", "by_peer|app|t|f"),
+            ("", "-U ann", "-"),
+            ("PGREQUIREPEER=$(stat -c %U data)", "", "postgres|postgres|t|f"),
+            ("PGREQUIREPEER=daemon", "", "-"),
+            ("PGSSLMODE=require", "", "postgres|postgres|t|f"),
+            ("PGSSLMODE=require", "-h localhost", "-"),
+            ("PGGSSENCMODE=require", "-h localhost", "-"),
+            (
+                "PGOPTIONS='-c default_transaction_read_only=on'",
+                "-d target_session_attrs=read-write",
+                "-",
+            ),
+            ("PGTARGETSESSIONATTRS=read-write", "", "postgres|postgres|t|f"),
+        ],
+    );
+    server.control("stop");
+}
+
+#[test]
+fn password_and_service_files() {
+    let server = server_with_logins();
+    let (dir, port) = (server.dir.display(), server.port);
+    server.write(
+        ".pgpass",
+        &format!(
+            "# note\r\n\r\n127.0.0.1:1:*:*:wrong\r\n127.*:*:*:*:wrong\r\n127.0.0.1:{port}:app:ann:sesame\r\n\
+             {dir}:*:ann:ann:sesame\r\n*:*:*:odd:sesame#?+$ \\:\\\\@/\r\n*:*:*:*:wrong\r\n"
+        ),
+    );
+    server.write("local", "localhost:*:*:ann:sesame");
+    server.write("open", "*:*:*:*:sesame\n");
+    server.ok("chmod 600 .pgpass local; chmod 644 open");
+    server.write(
+        ".pg_service.conf",
+        "# note\r\n[broken]\r\nhost = x\r\n\r\n[app]\r\n  host=127.0.0.1\r\n\r\n# note\r\ndbname=app\r\n\
+         dbname=ann\r\nuser=ann\r\n[both]\r\ndbname=app\r\n",
+    );
+    server.write("pg_service.conf", "[both]\nhost=localhost\n[system]\ndbname=a b\n");
+    compare_with_psql(
+        &server,
+        &[
+            ("", "-h 127.0.0.1 -U ann -d app", "ann|app|f|f"),
+            ("", "-h 127.0.0.1 -U ann", "-"),
+            ("", "-U ann", "ann|ann|t|f"),
+            ("", "-h localhost -U odd -d app", "odd|app|f|f"),
+            ("", "-h /nowhere,127.0.0.1 -U ann -d app", "ann|app|f|f"),
+            ("PGPASSWORD=wrong", "-U ann", "-"),
+            ("PGPASSFILE=open", "-U ann", "-"),
+            ("PGSERVICE=app PGDATABASE=postgres", "", "ann|app|f|f"),
+            ("PGSERVICE=app", "-U postgres -h $DIR", "postgres|app|t|f"),
+            ("PGSERVICE=broken", "-d service=both", "postgres|app|t|f"),
+            ("", "-d 'postgres://?service=system'", "postgres|a b|t|f"),
+            ("PGSERVICEFILE=pg_service.conf", "-d service=both", "postgres|postgres|f|f"),
+            ("PGSERVICEFILE=missing", "-d service=system", "-"),
+            ("PGSERVICE=broken", "", "-"),
+            ("PGSERVICE=unknown", "", "-"),
+        ],
+    );
+    server
+        .run("PGPASSFILE=open pglock -U ann 1 true")
+        .exits(69)
+        .says("chmod 600")
+        .says("never prompts");
+    // Which default directory psql knows depends on who built it.
+    server.ok("PGPASSFILE=local PGHOST= pglock -U ann 1 true");
+    server.run("PGPASSWORD=$'sesame\\r' pglock -U ann 1 true").exits(69).says("white space");
+    server.control("stop");
+}
+
+#[test]
+fn database_url_stands_in_unless_contradicted() {
+    let server = Server::start();
+    server.sql("CREATE DATABASE app");
+    server.write(".pg_service.conf", "[other]\ndbname=postgres\n");
+    let url = format!(
+        "postgresql+psycopg://127.0.0.1:{}/app?schema=public&pgbouncer=true\r\n",
+        server.port
+    );
+    let shell = server.with("DATABASE_URL", url).without("PGHOST");
+    shell.run("pglock -v 1 true").exits(0).says("locked 1 in app@127.0.0.1");
+    shell.run("PGHOST=$PWD pglock -v -d postgres 1 true").exits(0).says("in postgres@/tmp");
+    server.run("DATABASE_URL=mysql://x/app pglock -v 1 true").exits(0).says("in postgres@/tmp");
+    for (variable, flag, rival) in [
+        ("PGHOST=$PWD", "", "PGHOST"),
+        ("PGPORT=1", "", "PGPORT"),
+        ("PGDATABASE=postgres", "", "PGDATABASE"),
+        ("PGSERVICE=other", "", "PGSERVICE"),
+        ("", "-h $PWD", "-h"),
+    ] {
+        shell
+            .run(&format!("{variable} pglock {flag} 1 true"))
+            .exits(64)
+            .says("DATABASE_URL names")
+            .says(rival);
+    }
+    server.run("DATABASE_URL='\"postgres:///app\"' pglock 1 true").exits(64).says("quotes");
+}
+
+#[test]
+fn no_misplaced_password_is_shown() {
+    let server = Server::start();
+    let _holder = server.hold("postgres://u:sesame@h/d", "job");
+    for arguments in [
+        format!("-d postgres://127.0.0.1:{}/sesame@h/d 1 true", server.port),
+        "-d postgres://127.0.0.1:sesame/x@h/d 1 true".into(),
+        "-d jdbc:postgresql://u:sesame@h/d 1 true".into(),
+        "-h /postgres://u:sesame@h/d 1 true".into(),
+        "-w postgres://user:sesame-and-a-good-deal-more-than-fits@h/d 1 true".into(),
+        "--dbnme=postgres://u:sesame@h/d 1 true".into(),
+        "1 postgres://u:sesame@h/d".into(),
+        "1 'PGPASSWORD=sesame psql'".into(),
+        "-n postgres://u:sesame@h/d true".into(),
+        "--list".into(),
+    ] {
+        let output = server.run(&format!("pglock {arguments} 2>&1"));
+        assert!(!output.stdout.is_empty() && !output.stdout.contains("sesame"), "{output:?}");
+    }
+}
+
+#[test]
+fn settings_that_cannot_be_honoured_are_refused() {
+    let server = Server::start();
+    for setting in
+        ["gssencmode=require", "require_auth=md5", "sslcertmode=require", "replication=database"]
+    {
+        server.run(&format!("pglock -d {setting} 1 true")).exits(64).says("cannot honour");
+    }
+}
+
+#[test]
+fn the_connect_timeout_covers_the_handshake_and_the_first_query() {
+    let server = Server::start();
+    let mute = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mute = mute.local_addr().unwrap().port();
+    let stalling = Relay::to(server.port);
+    stalling.go_silent_after(0);
+    let shell = server.tcp().with("PGCONNECT_TIMEOUT", 2);
+    shell.run(&format!("pglock -p {mute} 1 true")).exits(69).says("timed out");
+    shell.ok(&format!(
+        "pglock -h 127.0.0.1,127.0.0.1,127.0.0.1 -p {mute},{},{} 1 true",
+        stalling.port, server.port
+    ));
+}

@@ -1,0 +1,121 @@
+//! Behind PgBouncer the lock still excludes, and the pool is left as it was found.
+
+use crate::support::*;
+
+const MODES: [&str; 2] = ["session", "transaction"];
+
+#[test]
+fn the_lock_excludes_and_nothing_stays_on_the_backend() {
+    for mode in MODES {
+        let server = Server::start();
+        let pooler = Pooler::start(&server, mode, 3);
+        let settings = "psql -Atc \"SELECT name, setting FROM pg_settings WHERE source = 'session' AND name ~ 'timeout|search|default'\"";
+        for options in ["", "--xact", "--fence", "--xact --fence", "--slots 1"] {
+            let name = format!("job{}", options.replace(' ', ""));
+            let holder = pooler.hold(&format!("{options} 1"), &name);
+            assert!(pooler.is_busy("1") && pooler.is_busy("--xact 1") && server.is_busy("1"));
+            server.open(&name);
+            holder.finish().exits(0).is_silent();
+            assert_eq!((server.advisory_locks(), pooler.ok(settings).as_str()), (0, ""));
+        }
+        for name in ["front", "both"] {
+            let holder = pooler.hold("1", name);
+            if name == "both" {
+                holder.signal(SIGSTOP);
+                holder.signal_keeper(SIGKILL);
+            }
+            holder.signal(SIGKILL);
+            until("no lock", || server.advisory_locks() == 0);
+            assert_eq!(pooler.ok(settings), "");
+        }
+    }
+}
+
+#[test]
+fn eight_contenders_that_also_query_share_a_pool_of_three() {
+    for mode in MODES {
+        let server = Server::start();
+        let pooler = Pooler::start(&server, mode, 3);
+        let job = |n| {
+            format!(
+                "pglock -q 1 -c 'echo {n} >>log; psql -c \"SELECT pg_sleep(.1)\"; echo {n} >>log'"
+            )
+        };
+        let contenders: Vec<_> = (0..8).map(|n| pooler.start(&job(n))).collect();
+        for contender in contenders {
+            contender.finish().exits(0);
+        }
+        assert_eq!(server.turns().split(' ').count(), 8);
+    }
+}
+
+#[test]
+fn in_transaction_mode_a_waiter_stays_logged_in() {
+    let server = Server::start();
+    let pooler = Pooler::start(&server, "transaction", 3);
+    let _holder = pooler.hold("1", "job");
+    let waiter = pooler.start("pglock 1 true");
+    waiter.await_stderr("waiting");
+    let logins = pooler.logins();
+    throughout(seconds(2), "no new login", || pooler.logins() == logins);
+    server.open("job");
+    waiter.finish().exits(0);
+}
+
+#[test]
+fn statement_mode_is_refused() {
+    let server = Server::start();
+    let pooler = Pooler::start(&server, "statement", 3);
+    for options in ["", "--xact", "--leader"] {
+        pooler.run(&format!("pglock {options} 1 touch ran")).exits(69).says("statement pooling");
+    }
+    until("no lock", || server.advisory_locks() == 0);
+    assert!(!server.has("ran"));
+}
+
+#[test]
+fn a_lock_that_another_client_left_on_the_backend_is_not_taken_for_ours() {
+    let server = Server::start();
+    let pooler = Pooler::start(&server, "transaction", 1);
+    pooler.ok("psql -c 'SELECT pg_advisory_lock(1)'");
+    pooler.run("pglock -n 1 true").exits(1).says("another client left it");
+    pooler.run("pglock -w .5 1 true").exits(1);
+    assert!(!pooler.is_busy("2"));
+    assert_eq!(server.advisory_locks(), 1);
+}
+
+#[test]
+fn the_pinning_transaction_is_renewed_and_holds_no_snapshot() {
+    let server = Server::start();
+    let pooler = Pooler::start(&server, "transaction", 3);
+    let _holder = pooler.hold("--keepalive 1h 1", "job");
+    let of_holder =
+        |what| format!("SELECT {what} FROM pg_stat_activity WHERE pid = {}", server.holders(1));
+    server.await_sql(&of_holder("state, backend_xmin"), "idle in transaction|");
+    let first = server.sql(&of_holder("xact_start"));
+    until("a new transaction", || server.sql(&of_holder("xact_start")) != first);
+}
+
+#[test]
+fn xact_holds_only_a_transaction_lock_in_one_transaction() {
+    let server = Server::with_settings("log_statement = all");
+    let pooler = Pooler::start(&server, "transaction", 3);
+    let _holder = pooler.hold("--xact --keepalive .05 1", "pooled");
+    let began = || {
+        server.sql(&format!(
+            "SELECT xact_start FROM pg_stat_activity WHERE pid = {}",
+            server.holders(1)
+        ))
+    };
+    let first = began();
+    throughout(seconds(1), "one transaction", || began() == first && !first.is_empty());
+    assert!(
+        server.log().contains("xact_lock('1'::int8)")
+            && !server.log().contains("advisory_lock('1'::int8)")
+    );
+
+    let _waiter = server.queue("pglock --xact 1 gate direct");
+    server.open("pooled");
+    server.await_file("direct.in");
+    assert!(!began().is_empty() && pooler.is_busy("1"));
+}

@@ -1,0 +1,54 @@
+//! Real servers, and the real binary run as a user would type it.
+
+pub mod certificates;
+pub mod pooler;
+pub mod process;
+pub mod relay;
+pub mod server;
+pub mod shell;
+pub mod terminal;
+
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::{Duration, Instant};
+
+pub use nix::sys::signal::Signal::*;
+pub use pooler::Pooler;
+pub use relay::Relay;
+pub use server::Server;
+pub use shell::Shell;
+pub use terminal::Terminal;
+
+/// Only a failing test ever waits this long.
+const PATIENCE: Duration = Duration::from_secs(40);
+
+#[track_caller]
+pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !condition() {
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for: {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// For promises of the form "this stays true for longer than a timeout".
+#[track_caller]
+pub fn throughout(span: Duration, what: &str, mut condition: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while began.elapsed() < span {
+        assert!(condition(), "no longer true after {:?}: {what}", began.elapsed());
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub const fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+/// A port that nothing listens on, below those that the kernel gives to clients.
+pub fn free_port() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    let first = 10_000 + (std::process::id() % 40) as u16 * 500;
+    let ports = std::iter::repeat_with(|| first + NEXT.fetch_add(1, Ordering::Relaxed));
+    ports.take(500).find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
+}

@@ -1,0 +1,111 @@
+//! A stretch of network that can go silent or break.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+
+pub struct Relay {
+    pub port: u16,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    silent: bool,
+    dropped: bool,
+    /// How many more queries get through before the silence.
+    queries_left: Option<u32>,
+    /// Each connection's client side and server side.
+    connections: Vec<[TcpStream; 2]>,
+    /// Connections below this number tell the server nothing any more.
+    abandoned: usize,
+}
+
+impl Relay {
+    pub fn to(target: u16) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let relay = Self { port: listener.local_addr().unwrap().port(), shared: Arc::default() };
+        let shared = Arc::clone(&relay.shared);
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let mut state = shared.state.lock().unwrap();
+                if state.dropped {
+                    return;
+                }
+                let Ok(server) = TcpStream::connect(("127.0.0.1", target)) else { continue };
+                let number = state.connections.len();
+                for (from, to, upward) in [(&client, &server, true), (&server, &client, false)] {
+                    to.set_nodelay(true).unwrap();
+                    let (from, to, shared) =
+                        (from.try_clone().unwrap(), to.try_clone().unwrap(), shared.clone());
+                    thread::spawn(move || shared.carry(from, to, upward, number));
+                }
+                state.connections.push([client, server]);
+            }
+        });
+        relay
+    }
+
+    /// While silent it passes on nothing, not even a close, and afterwards catches up as TCP does.
+    pub fn set_silent(&self, silent: bool) {
+        self.change(|state| state.silent = silent);
+    }
+
+    pub fn go_silent_after(&self, queries: u32) {
+        self.change(|state| state.queries_left = Some(queries));
+    }
+
+    /// Breaks the connections for the clients, and for the server only if it is `told`.
+    pub fn reset(&self, told: bool) {
+        self.change(|state| {
+            state.abandoned = state.connections.len();
+            for stream in state.connections.iter().flat_map(|sides| &sides[..1 + usize::from(told)])
+            {
+                let _ = stream.shutdown(Shutdown::Both);
+            }
+        });
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.shared.state.lock().unwrap());
+        self.shared.changed.notify_all();
+    }
+}
+
+impl Shared {
+    fn carry(&self, mut from: TcpStream, mut to: TcpStream, upward: bool, number: usize) {
+        let mut buffer = [0; 16384];
+        loop {
+            let length = from.read(&mut buffer).unwrap_or(0);
+            let mut state = self.state.lock().unwrap();
+            if upward && length > 0 && buffer[0] == b'Q' {
+                state.silent |= state.queries_left == Some(0);
+                state.queries_left = state.queries_left.and_then(|left| left.checked_sub(1));
+            }
+            let state = self.changed.wait_while(state, |state| state.silent).unwrap();
+            if number < state.abandoned {
+                return;
+            }
+            drop(state);
+            if length == 0 || to.write_all(&buffer[..length]).is_err() {
+                let _ = to.shutdown(Shutdown::Write);
+                return;
+            }
+        }
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.reset(true);
+        self.change(|state| (state.silent, state.dropped) = (false, true));
+        let _ = TcpStream::connect(("127.0.0.1", self.port));
+    }
+}
