@@ -99,7 +99,8 @@ impl Visit {
 
 /// The keeper's side.
 pub struct Door {
-    sign: Sign,
+    /// Until there is one, visitors are turned away.
+    pub sign: Option<Sign>,
     covered: Process,
     caller: Option<Process>,
     listeners: Vec<(String, UnixListener)>,
@@ -109,7 +110,7 @@ pub struct Door {
 }
 
 impl Door {
-    pub fn open(sign: Sign, covered: Process, caller: Option<Process>) -> Result<Self> {
+    pub fn open(covered: Process, caller: Option<Process>) -> Result<Self> {
         let listen = |pid: Pid| {
             let mut names = (0..MOST_DOORS).map(|number| format!("{pid}.{number}"));
             let found =
@@ -125,7 +126,7 @@ impl Door {
         let names = [covered].into_iter().chain(caller).map(|process| process.pid);
         Ok(Self {
             listeners: names.map(listen).collect::<Result<_>>()?,
-            sign,
+            sign: None,
             covered,
             caller,
             guests: Vec::new(),
@@ -149,14 +150,16 @@ impl Door {
                 Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
                     self.guests.push((pid, stream))
                 }
-                Ok(1) if self.sign.hold.is_some() => self.unlockers.push(stream),
+                Ok(1) if self.sign.as_ref().is_some_and(|sign| sign.hold.is_some()) => {
+                    self.unlockers.push(stream)
+                }
                 _ => {}
             }
         }
     }
 
     fn admit(&self, mut stream: UnixStream) -> Option<(Pid, UnixStream)> {
-        let visitor = sys::peer(stream.as_fd()).ok()?;
+        let (sign, visitor) = (self.sign.as_ref()?, sys::peer(stream.as_fd()).ok()?);
         let is_under =
             |process: Process| ancestry(visitor.pid).any(|ancestor| ancestor.is(process));
         let relation = if is_under(self.covered) {
@@ -168,7 +171,7 @@ impl Door {
         } else {
             return None;
         };
-        let line = serde_json::to_string(&(relation, &self.sign)).ok()? + "\n";
+        let line = serde_json::to_string(&(relation, sign)).ok()? + "\n";
         stream.set_nonblocking(true).and_then(|()| stream.write_all(line.as_bytes())).ok()?;
         Some((visitor.pid, stream))
     }
@@ -191,8 +194,10 @@ impl Door {
         }
     }
 
-    pub fn confirm_unlock(self) {
-        for mut unlocker in self.unlockers {
+    /// `kept` says that the lock was held until it was let go.
+    pub fn close(mut self, kept: bool) {
+        self.shut();
+        for mut unlocker in self.unlockers.into_iter().filter(|_| kept) {
             let _ = unlocker.write_all(FREED);
         }
     }

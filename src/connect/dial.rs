@@ -31,6 +31,9 @@ pub fn dial<T>(
     let mut complaints = Vec::new();
     let mut fault = Fault::Unreachable;
     'hosts: for host in &settings.hosts {
+        if host.socket_directory().is_none() {
+            settings.tls.warm_up();
+        }
         let routes = routes(host).unwrap_or_else(|error| {
             complaints.push(format!("{host}: {error}"));
             vec![]

@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::sync::Once;
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use openssl::error::ErrorStack;
@@ -75,6 +76,15 @@ impl Tls {
         })
     }
 
+    /// OpenSSL takes milliseconds to wake up, and can do so while the server starts a backend.
+    pub fn warm_up(&self) {
+        static BEGUN: Once = Once::new();
+        if self.mode >= Mode::Require {
+            let load = || drop(SslContextBuilder::new(SslMethod::tls_client()));
+            BEGUN.call_once(|| drop(thread::Builder::new().spawn(load)));
+        }
+    }
+
     /// Prepares one handshake with `host`, which is empty when only an address was given.
     ///
     /// `SslConnector` would load the system's bundle, slowly, and trust it beside `sslrootcert`.
@@ -87,6 +97,9 @@ impl Tls {
         context.set_min_proto_version(Some(self.oldest))?;
         context.set_max_proto_version(self.newest)?;
         context.set_alpn_protos(b"\x0apostgresql")?;
+        // Until 18 the server takes only P-256, and a first offer of anything else costs a round
+        // trip. An older OpenSSL that cannot read the list keeps its own.
+        let _ = context.set_groups_list("P-256:?X25519MLKEM768:X25519:P-384:P-521:X448");
         if self.trust_roots(&mut context)? {
             context.set_verify(SslVerifyMode::PEER);
             self.load_revocations(&mut context)?;

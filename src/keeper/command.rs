@@ -8,12 +8,12 @@ use nix::unistd::{Pid, setpgid, setsid};
 use super::watch::Tenure;
 use super::{Command, Keeper, Outcome};
 use crate::clock::Moment;
-use crate::door::{Door, Sign};
+use crate::door::Sign;
 use crate::duration::brief;
 use crate::exit::{Exit, Failure};
 use crate::process::job::{Job, Seat};
 use crate::process::tree::Tree;
-use crate::{say, sys};
+use crate::say;
 
 impl Keeper<'_> {
     pub(super) fn run_command(
@@ -29,8 +29,7 @@ impl Keeper<'_> {
         ];
         variables.extend(sign.slot.map(|(_, slot)| ("PGLOCK_SLOT", slot.to_string())));
         variables.extend(sign.token.map(|token| ("PGLOCK_TOKEN", token.to_string())));
-        // Without a door a nested pglock waits like any other, which is safe.
-        tenure.door = sys::process(Pid::this()).and_then(|us| Door::open(sign, us, None).ok());
+        tenure.post(sign);
 
         let program = command.argv[0].display();
         let spawned =

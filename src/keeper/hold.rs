@@ -21,8 +21,7 @@ impl Keeper<'_> {
             typed: request.keys.iter().map(unlock::spelling).collect(),
             place: request.settings.place(),
         });
-        let door = Door::open(sign, script.process, script.caller);
-        tenure.door = Some(door.map_err(|error| Exit::USAGE.because(error))?);
+        tenure.post(sign);
         let stderr = script::detach().context("cannot detach from the script")?;
         self.tripwire.aim_at((!script.interactive).then_some(script.process.pid));
         self.watch.announce_holding();

@@ -11,10 +11,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::Pid;
 
 use crate::channel::{Channel, Message};
 use crate::clock::Moment;
-use crate::door::Sign;
+use crate::door::{Door, Sign};
 use crate::duration::brief;
 use crate::exit::{Exit, Failure};
 use crate::lock::{Patience, Request};
@@ -97,6 +98,14 @@ fn serve(
 
 impl Keeper<'_> {
     fn take_turn(&mut self, tenure: &mut Tenure) -> Result<Outcome, Failure> {
+        tenure.door = match &self.plan.work {
+            // Without a door a nested pglock waits like any other, which is safe.
+            Work::Command(_) => sys::process(Pid::this()).and_then(|us| Door::open(us, None).ok()),
+            Work::Script(script) => Some(
+                Door::open(script.process, script.caller)
+                    .map_err(|error| Exit::USAGE.because(error))?,
+            ),
+        };
         let sign = match self.await_lock(tenure)? {
             Ok(sign) => sign,
             Err(outcome) => return Ok(outcome),
@@ -187,7 +196,7 @@ impl Keeper<'_> {
 
     /// `--min-hold`.
     fn hold_longer(&mut self, tenure: &mut Tenure) {
-        tenure.door.iter_mut().for_each(crate::door::Door::shut);
+        tenure.door.iter_mut().for_each(Door::shut);
         let until = tenure.taken.map(|taken| taken + self.plan.min_hold);
         if tenure.lost.is_some() || self.watch.told.is_some() {
             return;

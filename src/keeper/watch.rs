@@ -10,7 +10,7 @@ use nix::sys::socket::{Shutdown, shutdown};
 
 use crate::channel::{Channel, Message};
 use crate::clock::Moment;
-use crate::door::Door;
+use crate::door::{Door, Sign};
 use crate::duration::brief;
 use crate::exit::Exit;
 use crate::lease::Lease;
@@ -71,6 +71,12 @@ impl Tenure {
         self.heard.filter(|_| self.lost.is_none()).map(|heard| heard + self.lease.until_term())
     }
 
+    pub fn post(&mut self, sign: Sign) {
+        if let Some(door) = &mut self.door {
+            door.sign = Some(sign);
+        }
+    }
+
     pub fn has_guests(&self) -> bool {
         self.door.as_ref().is_some_and(|door| door.guests().next().is_some())
     }
@@ -114,8 +120,8 @@ impl Tenure {
         if let Some(tie) = self.grant.and_then(|grant| grant.tie) {
             let _ = shutdown(tie.socket.as_raw_fd(), Shutdown::Both);
         }
-        if let Some(door) = self.door.filter(|_| self.lost.is_none()) {
-            door.confirm_unlock();
+        if let Some(door) = self.door {
+            door.close(self.lost.is_none());
         }
     }
 }

@@ -3,7 +3,6 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
-use std::process::Command;
 
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, getpgrp};
@@ -49,8 +48,6 @@ impl Job {
         inherited: &Inherited,
         tripwire: &Tripwire,
     ) -> io::Result<Self> {
-        let mut command = Command::new(&argv[0]);
-        command.args(&argv[1..]).envs(variables.iter().cloned());
         let launch = Launch {
             group: match seat {
                 Seat::Terminal(group) => (group != getpgrp()).then_some(group),
@@ -60,8 +57,7 @@ impl Job {
             dispositions: inherited.dispositions.clone(),
             mask: inherited.mask,
         };
-        launch.attach(&mut command);
-        let pid = Pid::from_raw(command.spawn()?.id() as i32);
+        let pid = sys::spawn(argv, variables, launch)?;
         Ok(Self {
             command: Some(pid),
             group: matches!(seat, Seat::Unattended).then_some(pid),

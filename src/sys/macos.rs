@@ -1,17 +1,20 @@
 //! What macOS can do of `linux.rs`. With no list of descendants, callers use the process group.
 
+use std::ffi::OsString;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::time::ClockId;
 use nix::unistd::Pid;
 
-use super::{Peer, Process};
+use super::{Launch, Peer, Process};
 
 /// On macOS this is the clock that counts sleep.
 pub const CLOCK: ClockId = ClockId::CLOCK_MONOTONIC;
@@ -19,6 +22,14 @@ pub const ADOPTS_ORPHANS: bool = false;
 
 pub fn adopt_orphans() -> nix::Result<()> {
     Ok(())
+}
+
+pub fn spawn(argv: &[OsString], variables: &[(&str, String)], launch: Launch) -> io::Result<Pid> {
+    let mut command = Command::new(&argv[0]);
+    command.args(&argv[1..]).envs(variables.iter().cloned());
+    // SAFETY: `apply` makes only async-signal-safe system calls, and does not allocate.
+    unsafe { command.pre_exec(move || Ok(launch.apply()?)) };
+    Ok(Pid::from_raw(command.spawn()?.id() as i32))
 }
 
 pub fn sent_by_terminal(signal: &libc::siginfo_t) -> bool {
@@ -72,7 +83,7 @@ pub fn processes() -> Option<Vec<Process>> {
 }
 
 pub fn arguments(pid: Pid) -> Option<Vec<String>> {
-    let mut ps = std::process::Command::new("/bin/ps");
+    let mut ps = Command::new("/bin/ps");
     let line = ps.args(["-o", "args=", "-p", &pid.to_string()]).output().ok()?.stdout;
     Some(String::from_utf8_lossy(&line).split_whitespace().map(str::to_owned).collect())
 }

@@ -6,11 +6,8 @@
 mod os;
 
 use std::fs::{self, File};
-use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -96,33 +93,29 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub fn attach(self, command: &mut Command) {
-        let before_exec = move || {
-            if let Some(group) = self.group {
-                setpgid(Pid::from_raw(0), group)?;
-            }
-            let own = Pid::this().as_raw();
-            let owner = if self.group == Some(Pid::from_raw(0)) { -own } else { own };
-            for socket in self.tripwire {
-                set_owner(socket, owner)?;
-            }
-            for &(signal, ignored) in &self.dispositions {
-                let handler = if ignored { libc::SIG_IGN } else { libc::SIG_DFL };
-                // SAFETY: neither disposition runs any code of ours.
-                unsafe { libc::signal(signal as i32, handler) };
-            }
-            Ok(self.mask.thread_set_mask()?)
-        };
-        // SAFETY: the closure makes only async-signal-safe system calls and does not allocate.
-        unsafe { command.pre_exec(before_exec) };
+    /// Makes only async-signal-safe system calls, and does not allocate.
+    fn apply(&self) -> nix::Result<()> {
+        if let Some(group) = self.group {
+            setpgid(Pid::from_raw(0), group)?;
+        }
+        let own = Pid::this().as_raw();
+        let owner = if self.group == Some(Pid::from_raw(0)) { -own } else { own };
+        for socket in self.tripwire {
+            set_owner(socket, owner)?;
+        }
+        for &(signal, ignored) in &self.dispositions {
+            let handler = if ignored { libc::SIG_IGN } else { libc::SIG_DFL };
+            // SAFETY: neither disposition runs any code of ours.
+            unsafe { libc::signal(signal as i32, handler) };
+        }
+        self.mask.thread_set_mask()
     }
 }
 
 /// Names who gets a socket's I/O signal: a pid, a negated process group, or 0 for nobody.
-pub fn set_owner(socket: RawFd, owner: i32) -> io::Result<()> {
+pub fn set_owner(socket: RawFd, owner: i32) -> nix::Result<()> {
     // SAFETY: F_SETOWN takes an int and touches no memory.
-    Errno::result(unsafe { libc::fcntl(socket, libc::F_SETOWN, owner) })?;
-    Ok(())
+    Errno::result(unsafe { libc::fcntl(socket, libc::F_SETOWN, owner) }).map(drop)
 }
 
 pub fn owner(socket: BorrowedFd<'_>) -> i32 {

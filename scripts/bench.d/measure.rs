@@ -1,0 +1,260 @@
+//! The measurements of `scripts/bench`, which sets up the servers and the PATH.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::{env, fs};
+
+/// Each wrapper's name and the words before its command. The first is the one compared with.
+const WRAPPERS: [(&str, &str); 6] = [
+    ("baseline", "baseline 1"),
+    ("pglock", "pglock -q 1 --"),
+    ("psql script", "psql-lock 1"),
+    ("withlock", "withlock one --"),
+    ("etcdctl lock", "etcdctl lock 1 --"),
+    ("flock", "flock 1"),
+];
+const BASELINE: &str = WRAPPERS[0].1;
+const PGLOCK: &str = WRAPPERS[1].1;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Transport {
+    Socket,
+    Tls,
+}
+
+fn command(transport: Transport, wrapper: &str, job: &str) -> Command {
+    let mut words = wrapper.split(' ').chain(job.split(' ')).filter(|word| !word.is_empty());
+    let mut command = Command::new(words.next().unwrap());
+    let (host, mode) = match transport {
+        Transport::Socket => (env::current_dir().unwrap().display().to_string(), "disable"),
+        Transport::Tls => ("127.0.0.1".into(), "require"),
+    };
+    let url = format!(
+        "postgres:///postgres?host={host}&sslmode={}",
+        mode.replace("require", "no-verify")
+    );
+    command.args(words).env("PGHOST", host).env("PGSSLMODE", mode).env("PG_CONNECTION_STRING", url);
+    command.stdin(Stdio::null()).stdout(Stdio::piped());
+    command
+}
+
+fn output(mut command: Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn milliseconds(command: Command) -> f64 {
+    let began = Instant::now();
+    output(command);
+    began.elapsed().as_secs_f64() * 1000.0
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+/// The next line that `stamp` wrote. Some wrappers add lines of their own.
+fn read_line(child: &mut Child) -> String {
+    // A buffer of one byte leaves the following lines in the pipe.
+    let mut lines =
+        BufReader::with_capacity(1, child.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
+    lines.find(|line| line == "ready" || line.parse::<u64>().is_ok()).unwrap()
+}
+
+/// When the child's `stamp` ran, in milliseconds.
+fn stamp(child: &mut Child) -> f64 {
+    read_line(child).parse::<f64>().unwrap() / 1000.0
+}
+
+/// A wrapper whose command has started, and waits for [`release`].
+fn holder(transport: Transport, wrapper: &str) -> Child {
+    let _ = fs::remove_file("gate");
+    output(command(transport, "mkfifo", "gate"));
+    // Not every wrapper passes its own input on.
+    let mut holder = command(transport, wrapper, "sh gated").spawn().unwrap();
+    assert_eq!(read_line(&mut holder), "ready");
+    holder
+}
+
+/// Ends the holder's command and returns when that was. We sleep in `then`, out of the way.
+fn release<T>(mut holder: Child, then: impl FnOnce() -> T) -> (f64, T) {
+    fs::write("gate", "\n").unwrap();
+    let result = then();
+    let ended = stamp(&mut holder);
+    holder.wait().unwrap();
+    (ended, result)
+}
+
+fn waiter(wrapper: &str) -> Child {
+    command(Transport::Socket, wrapper, "stamp").spawn().unwrap()
+}
+
+fn finish(mut waiter: Child) -> f64 {
+    assert!(waiter.wait().unwrap().success());
+    stamp(&mut waiter)
+}
+
+/// Long enough for any wrapper to start waiting, and out of step with any polling.
+fn settle() {
+    sleep(Duration::from_millis(fastrand::u64(800..1000)));
+}
+
+fn hand_off(from: &str, to: &str) -> f64 {
+    let (holder, waiter) = (holder(Transport::Socket, from), waiter(to));
+    settle();
+    let (ended, started) = release(holder, || finish(waiter));
+    started - ended
+}
+
+/// A pglock's front and keeper.
+fn both_processes(front: &Child) -> [String; 2] {
+    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", front.id())).unwrap();
+    [front.id().to_string(), children.trim().into()]
+}
+
+fn hand_off_after_crash() -> f64 {
+    let (mut holder, waiter) = (holder(Transport::Socket, PGLOCK), waiter(PGLOCK));
+    settle();
+    let pids = both_processes(&holder).map(|pid| nix::unistd::Pid::from_raw(pid.parse().unwrap()));
+    let killed = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs_f64() * 1000.0;
+    for pid in pids {
+        nix::sys::signal::kill(pid, nix::sys::signal::SIGKILL).unwrap();
+    }
+    holder.wait().unwrap();
+    finish(waiter) - killed
+}
+
+/// Measures each wrapper once in each round, in a new order each time.
+fn compare(title: &str, wrappers: &[(&str, &str)], rounds: usize, measure: impl Fn(&str) -> f64) {
+    let mut samples = vec![vec![]; wrappers.len()];
+    let mut order: Vec<usize> = (0..wrappers.len()).collect();
+    for _ in 0..rounds {
+        fastrand::shuffle(&mut order);
+        order.iter().for_each(|&index| samples[index].push(measure(wrappers[index].1)));
+    }
+    println!("\n{title}, median of {rounds}");
+    let medians: Vec<f64> = samples.into_iter().map(median).collect();
+    for ((name, _), time) in wrappers.iter().zip(&medians) {
+        println!("  {name:<34}{time:9.2} ms {:7.2} x", time / medians[0]);
+    }
+}
+
+fn start_up(transport: Transport, title: &str, wrappers: &[(&str, &str)]) {
+    compare(title, wrappers, 101, |wrapper| {
+        // The last backend is still exiting.
+        sleep(Duration::from_millis(5));
+        milliseconds(command(transport, wrapper, "true"))
+    });
+}
+
+fn slow_hand_offs() {
+    println!("\nHand-off with no notification, median and worst of 20");
+    let after_other: &dyn Fn() -> f64 = &|| hand_off(BASELINE, PGLOCK);
+    for (name, measure) in
+        [("from another program", after_other), ("after a crash", &hand_off_after_crash)]
+    {
+        let samples: Vec<f64> = (0..20).map(|_| measure()).collect();
+        let worst = samples.iter().copied().fold(0.0, f64::max);
+        println!("  {name:<34}{:9.0} ms {worst:7.0} ms", median(samples));
+    }
+}
+
+/// The sum of the numbers on the lines that start with `label`.
+fn total(file: &str, label: &str) -> f64 {
+    let text = fs::read_to_string(file).unwrap();
+    let numbers =
+        text.lines().filter_map(|line| line.strip_prefix(label)?.split_whitespace().next());
+    numbers.map(|number| number.parse::<f64>().unwrap()).sum()
+}
+
+fn footprint() {
+    let holder = holder(Transport::Tls, PGLOCK);
+    let pids = both_processes(&holder);
+    let wake_ups = || -> f64 {
+        let threads =
+            pids.iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")).unwrap());
+        let status = threads.map(|thread| format!("{}/status", thread.unwrap().path().display()));
+        status.map(|file| total(&file, "voluntary_ctxt_switches:")).sum()
+    };
+    let counts = [1, 8, 2].map(|seconds| {
+        sleep(Duration::from_secs(seconds));
+        wake_ups()
+    });
+    let memory: f64 =
+        pids.iter().map(|pid| total(&format!("/proc/{pid}/smaps_rollup"), "Pss:")).sum();
+    release(holder, || ());
+    println!("\nHolding over TLS, all threads of both processes");
+    println!("  {:<34}{:9.2} MiB", "memory (PSS)", memory / 1024.0);
+    println!("  {:<34}{:9}", "wake-ups in 8 s between heartbeats", counts[1] - counts[0]);
+    println!("  {:<34}{:9}", "wake-ups for one heartbeat", counts[2] - counts[1]);
+}
+
+/// Lines up `count` waiters behind a holder.
+fn line_up(count: usize) -> Vec<Child> {
+    let waiters = (0..count).map(|_| waiter(PGLOCK)).collect();
+    while output(command(Transport::Socket, "pglock", "--list")).matches("waiting").count() < count
+    {
+        sleep(Duration::from_millis(200));
+    }
+    waiters
+}
+
+fn drain(count: usize) -> f64 {
+    let (holder, waiters) = (holder(Transport::Socket, PGLOCK), line_up(count));
+    sleep(Duration::from_secs(2));
+    settle();
+    let (ended, last) = release(holder, || waiters.into_iter().map(finish).fold(0.0, f64::max));
+    (last - ended) / count as f64
+}
+
+fn repack(wrapper: &str) -> f64 {
+    let repack = "pg_repack -d postgres";
+    if wrapper.is_empty() {
+        return milliseconds(command(Transport::Socket, "", repack));
+    }
+    let (holder, waiters) = (holder(Transport::Socket, wrapper), line_up(3));
+    let time = milliseconds(command(Transport::Socket, "", repack));
+    release(holder, || waiters.into_iter().map(finish).count());
+    time
+}
+
+fn main() {
+    fs::write("gated", "exec stamp wait 0<>gate").unwrap();
+    let chosen: Vec<String> = env::args().skip(1).collect();
+    let wanted = |name: &str| chosen.is_empty() || chosen.iter().any(|word| word == name);
+    if wanted("socket") {
+        start_up(Transport::Socket, "Running true, Unix socket", &WRAPPERS);
+    }
+    if wanted("tls") {
+        start_up(Transport::Tls, "Running true, TCP with TLS and SCRAM", &WRAPPERS[..4]);
+    }
+    if wanted("hand-off") {
+        let wrappers =
+            [&WRAPPERS[..], &[("pglock --server-queue", "pglock -q --server-queue 1 --")]].concat();
+        compare("Hand-off", &wrappers, 21, |wrapper| hand_off(wrapper, wrapper));
+    }
+    if wanted("crash") {
+        slow_hand_offs();
+    }
+    if wanted("footprint") {
+        footprint();
+    }
+    if wanted("drain") {
+        let lines = [("50 waiters", "50"), ("500 waiters", "500")];
+        compare("Time for each hand-off in a line", &lines, 5, |count| {
+            drain(count.parse().unwrap())
+        });
+    }
+    if wanted("repack") {
+        let holders = [
+            ("alone", ""),
+            ("a holder and three waiters", PGLOCK),
+            ("the same, holding through PgBouncer", "pglock -q -p 6432 1 --"),
+        ];
+        compare("pg_repack of ten tables", &holders, 5, repack);
+    }
+}
