@@ -15,9 +15,14 @@ pub fn compare_with_psql(server: &Server, cases: &[(&str, &str, &str)]) {
     let shell = server.with("DIR", &dir).with("PORT", port);
     let observer = format!("env -i PATH=\"$PATH\" psql -h {dir} -p {port} -U postgres");
     server.write("observe", &format!("{observer} -Atc \"{LANDING} $PGLOCK_BACKEND_PID\""));
+    // Before 15, libpq looks for these in the account's home, whatever $HOME says.
+    let for_psql = match server.version() {
+        ..15 => shell.with("PGPASSFILE", ".pgpass").with("PGSERVICEFILE", ".pg_service.conf"),
+        _ => shell.clone(),
+    };
     for (variables, flags, expected) in cases {
-        let psql =
-            shell.run(&format!("{variables} psql -w {flags} -Atc \"{LANDING} pg_backend_pid()\""));
+        let psql = for_psql
+            .run(&format!("{variables} psql -w {flags} -Atc \"{LANDING} pg_backend_pid()\""));
         let pglock = shell.run(&format!("{variables} pglock {flags} 1 sh observe"));
         let landing = |output: &process::Output| match output.status {
             0 => output.stdout.trim_end().to_owned(),
