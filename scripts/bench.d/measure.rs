@@ -184,11 +184,13 @@ fn footprint() {
         sleep(Duration::from_secs(seconds));
         wake_ups()
     });
-    let memory: f64 =
-        pids.iter().map(|pid| total(&format!("/proc/{pid}/smaps_rollup"), "Pss:")).sum();
+    let [memory, private] = ["Pss:", "Pss_Anon:"].map(|label| {
+        pids.iter().map(|pid| total(&format!("/proc/{pid}/smaps_rollup"), label)).sum::<f64>()
+    });
     release(holder, || ());
     println!("\nHolding over TLS, all threads of both processes");
     println!("  {:<34}{:9.2} MiB", "memory (PSS)", memory / 1024.0);
+    println!("  {:<34}{:9.2} MiB", "of which not shared code", private / 1024.0);
     println!("  {:<34}{:9}", "wake-ups in 8 s between heartbeats", counts[1] - counts[0]);
     println!("  {:<34}{:9}", "wake-ups for one heartbeat", counts[2] - counts[1]);
 }
