@@ -88,7 +88,11 @@ make_cluster() {
     -A scram-sha-256 -E UTF8 --locale=C --no-sync >/dev/null
 }
 
+# Ends the script's background jobs first, as a waiter would go on reconnecting for ever.
 remove_cluster() {
+  local job
+  for job in $(jobs -pr); do kill "$job" 2>/dev/null || true; done
+  wait
   as_server_owner "$pg_bin/pg_ctl" stop -D "$scratch/data" -m immediate >/dev/null 2>&1 || true
   rm -rf "$scratch"
 }
