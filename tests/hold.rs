@@ -121,3 +121,15 @@ fn killing_the_keeper_stops_the_script_first() {
         assert_eq!(server.turns(), "A B");
     }
 }
+
+#[test]
+fn killing_the_keeper_stops_the_commands_of_the_script_too() {
+    let server = Server::start();
+    let script = server.start("pglock --hold 1; setsid stubborn A & wait");
+    server.await_file("log");
+    let [_, keeper] = left_behind(&server)[..] else { panic!("{:?}", server.processes()) };
+    kill(keeper, SIGKILL).unwrap();
+    server.ok("pglock 1 -c 'echo B >>log; sleep .1'");
+    script.finish().dies_of(SIGKILL);
+    assert_eq!(server.turns(), "A B");
+}

@@ -47,6 +47,19 @@ fn the_lock_is_free_before_pglock_returns() {
 }
 
 #[test]
+fn pglock_waits_for_the_server_to_confirm_the_release() {
+    let server = Server::start();
+    let relay = Relay::to(server.port);
+    let mut holder = server.over_tcp(relay.port).hold("1", "job");
+    relay.set_silent(true);
+    server.open("job");
+    throughout(seconds(1), "pglock waiting", || holder.is_running());
+    relay.set_silent(false);
+    holder.finish().exits(0).is_silent();
+    assert_eq!(server.advisory_locks(), 0);
+}
+
+#[test]
 fn a_command_that_ends_by_itself_hands_over() {
     let server = Server::start();
     let contest = Contest::new(&server, &server, ESCAPING);
@@ -135,7 +148,7 @@ fn descendants_get_term_before_kill_when_the_command_crashes() {
     let server = Server::start();
     server.write(
         "polite",
-        "trap 'echo >termed; exit' TERM; echo >ready; while :; do sleep .02; done",
+        "trap 'echo >termed; exit' TERM; echo >ready; while [ -e alive ]; do sleep .02; done",
     );
     let job = "--kill-after 2 -c 'sh polite & stubborn A & gate crash; kill -9 $$'";
     let contest = Contest::new(&server, &server, job);

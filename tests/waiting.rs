@@ -31,23 +31,24 @@ fn waiters_hold_no_snapshot_and_no_transaction() {
 fn pg_repack_does_not_wait_for_the_holder_or_its_waiters() {
     let server = Server::with_repack();
     server.sql(TEN_TABLES);
-    let stalls = |options: &str, name: &str| {
+    let repack = |options: &str, name: &str| {
         let holder = server
             .start(&format!("pglock {options} 1 -c 'gate {name}; exec pg_repack -d postgres'"));
         server.await_file(&format!("{name}.in"));
-        let _waiters = [(); 3].map(|()| server.queue("pglock -q 1 true"));
+        let waiters = [(); 3].map(|()| server.queue("pglock -q 1 true"));
         server.open(name);
-        until("a verdict", || {
-            holder.stderr().contains("Waiting for")
-                || holder.stderr().matches("repacking").count() == 10
-        });
-        holder.stderr().matches("Waiting for").count()
+        (holder, waiters)
     };
+    let (holder, waiters) = repack("", "plain");
+    let progress = holder.finish().exits(0).stderr;
+    assert_eq!(progress.matches("repacking").count(), 10);
     // A waiter's poll is a transaction for a few microseconds, which one table in ten may meet.
-    assert!(stalls("", "plain") <= 1);
+    assert!(progress.matches("Waiting for").count() <= 1, "{progress}");
+    drop(waiters);
     server.await_no_pglock();
     assert_eq!(server.sql("SELECT count(*) FROM t10"), "100");
-    assert!(stalls("--xact", "xact") > 0);
+    let (holder, _waiters) = repack("--xact", "xact");
+    holder.await_stderr("Waiting for");
 }
 
 #[test]
