@@ -1,12 +1,9 @@
-//! Time on a clock that runs on while the machine is suspended, as the server's does.
+//! Reading the clock.
 
-use std::ops::Add;
 use std::time::Duration;
 
+use crate::model::time::Moment;
 use crate::sys;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Moment(Duration);
 
 impl Moment {
     pub fn now() -> Self {
@@ -19,27 +16,14 @@ impl Moment {
     }
 
     pub fn elapsed(self) -> Duration {
-        Self::now().0.saturating_sub(self.0)
+        Self::now().since(self)
     }
 
     pub fn remaining(self) -> Duration {
-        self.0.saturating_sub(Self::now().0)
+        self.since(Self::now())
     }
 
     pub fn has_passed(self) -> bool {
         self <= Self::now()
-    }
-
-    /// This moment, or `limit` if there is one and it comes first.
-    pub fn capped(self, limit: Option<Self>) -> Self {
-        limit.map_or(self, |limit| limit.min(self))
-    }
-}
-
-impl Add<Duration> for Moment {
-    type Output = Self;
-
-    fn add(self, delay: Duration) -> Self {
-        Self(self.0 + delay)
     }
 }

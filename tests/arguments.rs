@@ -96,7 +96,10 @@ fn quoted_input_cannot_steer_the_terminal() {
 fn help_leads_with_examples_and_fits_80_columns() {
     let shell = Shell::new();
     let help = shell.ok("pglock --help");
-    assert_eq!(shell.ok("pglock -h"), help);
+    let short = shell.ok("pglock -h");
+    assert!(short.lines().count() <= 32 && short.lines().all(|line| line.len() <= 80));
+    let options = short.split([' ', ',', ';', '\n']).filter(|word| word.starts_with("--"));
+    assert_eq!(options.filter(|option| !help.contains(option)).count(), 0);
     let at = |text| help.find(text).unwrap();
     assert!(at("Examples:") < at("Usage:") && at("Locking:") < at("Exit status:"));
     assert!(help.lines().all(|line| line.len() <= 80));

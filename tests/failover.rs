@@ -1,8 +1,5 @@
 //! Standbys, restarts and promotions.
 
-use std::io::{Read, Write};
-use std::net::TcpListener;
-
 use crate::support::*;
 
 fn both(first: &Server, second: &Server) -> Shell {
@@ -62,47 +59,18 @@ fn an_outage_is_never_reported_as_busy() {
     assert_eq!(first_connection.stderr.lines().count(), 1);
 }
 
-/// Speaks just enough of the protocol to log a client in and answer each query with the next row.
-fn impostor(rows: Vec<Vec<&'static str>>) -> u16 {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = listener.local_addr().unwrap().port();
-    let message = |kind: u8, body: &[u8]| {
-        [&[kind], &(body.len() as u32 + 4).to_be_bytes()[..], body].concat()
-    };
-    std::thread::spawn(move || {
-        let (mut client, _) = listener.accept().unwrap();
-        let answers = rows.iter().map(|row| {
-            let count = (row.len() as u16).to_be_bytes();
-            let values = row
-                .iter()
-                .flat_map(|value| [&(value.len() as u32).to_be_bytes(), value.as_bytes()].concat());
-            let description = [&count[..], &vec![0; 19 * row.len()]].concat();
-            [
-                message(b'T', &description),
-                message(b'D', &count.into_iter().chain(values).collect::<Vec<_>>()),
-            ]
-            .concat()
-        });
-        for answer in [message(b'R', &[0; 4])].into_iter().chain(answers) {
-            assert!(client.read(&mut [0; 65536]).unwrap() > 0);
-            client.write_all(&[answer, message(b'Z', b"I")].concat()).unwrap();
-        }
-        let _ = client.read_to_end(&mut Vec::new());
-    });
-    port
-}
-
 #[test]
 fn a_server_before_13_is_refused() {
-    let port = impostor(vec![vec!["0", "7", "120022", "f", "off", "UTF8", "t", "0"]]);
-    let shell = Shell::new().over_tcp(port).with("PGSSLMODE", "disable");
+    let shell = Impostor::start(|_| Some(Impostor::startup("PostgreSQL 12.22", "120022"))).shell();
     shell.run("pglock 1 touch ran").exits(69).says("it is PostgreSQL 12, and pglock needs 13");
     assert!(!shell.has("ran"));
 }
 
 #[test]
 fn a_proxy_that_swaps_the_backend_costs_the_lock() {
-    let port = impostor(vec![vec!["0", "7", "150000", "f", "off", "UTF8", "t", "0"], vec!["8"]]);
-    let shell = Shell::new().over_tcp(port).with("PGSSLMODE", "disable");
-    shell.run("pglock -n 1 gate job").exits(75).says("from backend 7 to backend 8");
+    let impostor = Impostor::start(|query| match query.starts_with("BEGIN") {
+        true => Some(Impostor::startup("PostgreSQL 15.0", "150000")),
+        false => Some(vec![("backend", "8")]),
+    });
+    impostor.shell().run("pglock -n 1 gate job").exits(75).says("from backend 7 to backend 8");
 }

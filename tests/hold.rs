@@ -6,7 +6,7 @@ use nix::unistd::Pid;
 use crate::support::process::state;
 use crate::support::*;
 
-/// The keeper and its guard, which run as `pglock --hold` in this directory.
+/// The monitor and its guard, which run as `pglock --hold` in this directory.
 fn left_behind(server: &Server) -> Vec<Pid> {
     let find = "for p in /proc/[0-9]*; do [ $p/cwd -ef . ] && [ \"$(<$p/comm)\" = pglock ] && echo ${p#/proc/}; done; :";
     let mut pids: Vec<Pid> =
@@ -41,12 +41,12 @@ fn the_lock_goes_when_the_script_ends_however_it_ends() {
         server.run(&format!("pglock --hold 1 && touch held; {ending}"));
         server.ok("rm held");
         server.await_no_pglock();
-        until("no keeper", || server.processes().is_empty());
+        until("no monitor", || server.processes().is_empty());
     }
 }
 
 #[test]
-fn the_keeper_holds_no_pipe_of_the_script() {
+fn the_monitor_holds_no_pipe_of_the_script() {
     let server = Server::start();
     let script =
         "said=$(pglock --hold --pid $$ 1 2>&1 3>&1); pglock --list 1 | grep -c held; pglock -u 1";
@@ -104,18 +104,18 @@ fn a_loss_is_told_even_when_stderr_is_a_pipe() {
 }
 
 #[test]
-fn killing_the_keeper_stops_the_script_first() {
+fn killing_the_monitor_stops_the_script_first() {
     for (signal, with_guard) in [(SIGKILL, false), (SIGTERM, false), (SIGKILL, true)] {
         let server = Server::start();
         let script = server.start("pglock --hold --kill-after .2 1; echo >held; while :; do echo A >>log; sleep .01; done");
         server.await_file("held");
-        let [guard, keeper] = left_behind(&server)[..] else { panic!("{:?}", server.processes()) };
+        let [guard, monitor] = left_behind(&server)[..] else { panic!("{:?}", server.processes()) };
         if with_guard {
             kill(guard, SIGKILL).unwrap();
             until("the guard's end", || state(&guard.to_string()).is_none());
             assert!(server.is_busy("1"));
         }
-        kill(keeper, signal).unwrap();
+        kill(monitor, signal).unwrap();
         server.ok("pglock 1 -c 'echo B >>log; sleep .1'");
         script.finish().dies_of(signal);
         assert_eq!(server.turns(), "A B");
@@ -123,12 +123,12 @@ fn killing_the_keeper_stops_the_script_first() {
 }
 
 #[test]
-fn killing_the_keeper_stops_the_commands_of_the_script_too() {
+fn killing_the_monitor_stops_the_commands_of_the_script_too() {
     let server = Server::start();
     let script = server.start("pglock --hold 1; setsid stubborn A & wait");
     server.await_file("log");
-    let [_, keeper] = left_behind(&server)[..] else { panic!("{:?}", server.processes()) };
-    kill(keeper, SIGKILL).unwrap();
+    let [_, monitor] = left_behind(&server)[..] else { panic!("{:?}", server.processes()) };
+    kill(monitor, SIGKILL).unwrap();
     server.ok("pglock 1 -c 'echo B >>log; sleep .1'");
     script.finish().dies_of(SIGKILL);
     assert_eq!(server.turns(), "A B");

@@ -1,5 +1,8 @@
 //! The real binary against real servers, one module for each behaviour.
 
+#![allow(clippy::disallowed_methods, reason = "the tests never fork")]
+
+mod architecture;
 mod arguments;
 mod command;
 mod connecting;
@@ -14,10 +17,12 @@ mod pooling;
 mod promise;
 mod recipes;
 mod several;
+mod signals;
 mod soak;
 mod support;
 mod terminal;
 mod timing;
 mod tls;
 mod tool_keys;
+mod versions;
 mod waiting;

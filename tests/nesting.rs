@@ -96,3 +96,11 @@ fn a_child_script_undoes_only_its_own_hold() {
     assert_eq!(server.ok(&script), "1\n0");
     server.run("pglock 1 pglock -u 1").exits(64);
 }
+
+#[test]
+fn the_slot_and_token_of_another_key_are_not_passed_on() {
+    let server = Server::start();
+    let variables =
+        server.ok("pglock --fence --slots 2 1 pglock 2 env | grep ^PGLOCK_ | cut -d= -f1 | sort");
+    assert_eq!(variables, "PGLOCK_BACKEND_PID\nPGLOCK_KEY");
+}

@@ -18,11 +18,11 @@ fn the_lock_excludes_and_nothing_stays_on_the_backend() {
             holder.finish().exits(0).is_silent();
             assert_eq!((server.advisory_locks(), pooler.ok(settings).as_str()), (0, ""));
         }
-        for name in ["front", "both"] {
+        for name in ["parent", "both"] {
             let holder = pooler.hold("1", name);
             if name == "both" {
                 holder.signal(SIGSTOP);
-                holder.signal_keeper(SIGKILL);
+                holder.signal_monitor(SIGKILL);
             }
             holder.signal(SIGKILL);
             until("no lock", || server.advisory_locks() == 0);

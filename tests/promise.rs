@@ -122,8 +122,8 @@ fn a_signal_to_both_processes_is_forwarded_once() {
     let server = Server::start();
     server.write("job", "trap 'echo >>got' USR1; stubborn A & until wait; do :; done");
     let contest = Contest::new(&server, &server, "bash job");
-    let keeper = contest.holder.keeper().unwrap();
-    kill(keeper, SIGUSR1).unwrap();
+    let monitor = contest.holder.monitor().unwrap();
+    kill(monitor, SIGUSR1).unwrap();
     contest.holder.signal(SIGUSR1);
     server.await_file("got");
     throughout(seconds(1), "one signal", || server.read("got") == "\n");
@@ -169,14 +169,14 @@ fn killing_pglock_or_its_group_stops_the_tree_first() {
 }
 
 #[test]
-fn the_front_keeps_the_lock_while_it_cleans_up_after_the_keeper() {
+fn the_parent_keeps_the_lock_while_it_cleans_up_after_the_monitor() {
     let server = Server::start();
     let contest = Contest::new(&server, &server, ESCAPING);
     contest.holder.signal(SIGSTOP);
-    contest.holder.signal_keeper(SIGKILL);
+    contest.holder.signal_monitor(SIGKILL);
     throughout(seconds(1), "A has the lock", || server.turns() == "A");
     contest.holder.signal(SIGCONT);
-    contest.finish().exits(70).says("keeper process was killed");
+    contest.finish().exits(70).says("monitor process was killed");
 }
 
 #[test]
@@ -184,7 +184,7 @@ fn cleaning_up_spares_children_that_pglock_was_born_with() {
     let server = Server::start();
     let holder = server.start("gate logger & exec pglock 1 gate job");
     let (logger, job) = (server.await_file("logger.in"), server.await_file("job.in"));
-    holder.signal_keeper(SIGKILL);
+    holder.signal_monitor(SIGKILL);
     holder.finish().exits(70);
     assert!(state(&logger).is_some() && state(&job).is_none());
 }
@@ -193,9 +193,9 @@ fn cleaning_up_spares_children_that_pglock_was_born_with() {
 fn the_kernel_kills_the_group_when_both_processes_die() {
     let server = Server::start();
     let contest = Contest::new(&server, &server, "-c 'stubborn A & wait'");
-    // Stopped, the front cannot clean up after the keeper.
+    // Stopped, the parent cannot clean up after the monitor.
     contest.holder.signal(SIGSTOP);
-    contest.holder.signal_keeper(SIGKILL);
+    contest.holder.signal_monitor(SIGKILL);
     contest.holder.signal(SIGKILL);
     contest.finish().dies_of(SIGKILL);
 }
@@ -206,7 +206,7 @@ fn stopping_any_part_of_pglock_leaves_the_lock_held() {
     let contest = Contest::new(&server, &server, &format!("--ttl 3 {ESCAPING}"));
     let holder = server.holders(1);
     contest.holder.signal_group(SIGSTOP);
-    contest.holder.signal_keeper(SIGSTOP);
+    contest.holder.signal_monitor(SIGSTOP);
     throughout(seconds(4), "the same holder", || server.holders(1) == holder);
     contest.holder.signal_group(Signal::SIGCONT);
     server.open("A");
@@ -297,8 +297,8 @@ fn as_pid_1_it_forwards_signals_and_stops_the_tree() {
     let holder = server.start(&format!("{unshare} pglock 1 --kill-after .2 {ESCAPING}"));
     server.await_file("log");
     let next = server.queue(NEXT);
-    // The child of unshare is pglock's front.
-    holder.signal_keeper(SIGTERM);
+    // The child of unshare is pglock's parent.
+    holder.signal_monitor(SIGTERM);
     Contest { server: &server, holder, next }.finish().exits(143);
 }
 

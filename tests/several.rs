@@ -80,10 +80,10 @@ fn opposite_orders_never_deadlock() {
     let job = "-c 'mkdir inside && sleep .01 && rmdir inside'";
     let contenders: Vec<_> = [(&*server, ""), (&*server, "--server-queue"), (&*pooler, "")]
         .into_iter()
-        .flat_map(|(shell, manner)| {
+        .flat_map(|(shell, options)| {
             let repeat = |keys| {
                 shell.start(&format!(
-                    "for i in 1 2 3 4 5; do pglock -q {manner} {keys} {job} || exit; done"
+                    "for i in 1 2 3 4 5; do pglock -q {options} {keys} {job} || exit; done"
                 ))
             };
             ["1 --also 2", "2 --also 1"].map(repeat)

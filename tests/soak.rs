@@ -15,10 +15,10 @@ const TTL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
-    TermFront,
-    TermKeeper,
-    KillFront,
-    KillKeeper,
+    TermParent,
+    TermMonitor,
+    KillParent,
+    KillMonitor,
     KillGroup,
     KillBoth,
     Stop,
@@ -31,8 +31,17 @@ enum Fault {
 }
 use Fault::*;
 
-const SURVIVABLE: [Fault; 9] =
-    [TermFront, TermKeeper, KillFront, KillKeeper, KillGroup, KillBoth, Stop, Silence, ResetClient];
+const SURVIVABLE: [Fault; 9] = [
+    TermParent,
+    TermMonitor,
+    KillParent,
+    KillMonitor,
+    KillGroup,
+    KillBoth,
+    Stop,
+    Silence,
+    ResetClient,
+];
 const REVOKING: [Fault; 3] = [ResetBoth, Terminate, Crash];
 
 struct Contender {
@@ -107,27 +116,27 @@ impl Soak<'_> {
             !at_holder || self.working().is_some()
         });
         let victim = &self.contenders[self.working().filter(|_| at_holder).unwrap_or(other)];
-        let (id, front, keeper) = (victim.id, victim.process.pid(), victim.process.keeper());
+        let (id, parent, monitor) = (victim.id, victim.process.pid(), victim.process.monitor());
         // Any of them may have just ended, or not exist yet.
-        let to_front = |signal: Signal| _ = kill(front, signal);
-        let to_keeper = |signal: Signal| _ = keeper.map(|keeper| kill(keeper, signal));
+        let to_parent = |signal: Signal| _ = kill(parent, signal);
+        let to_monitor = |signal: Signal| _ = monitor.map(|monitor| kill(monitor, signal));
         match fault {
-            TermFront => to_front(SIGTERM),
-            TermKeeper => to_keeper(SIGTERM),
-            KillFront => to_front(SIGKILL),
-            KillKeeper => to_keeper(SIGKILL),
-            KillGroup => _ = killpg(front, SIGKILL),
+            TermParent => to_parent(SIGTERM),
+            TermMonitor => to_monitor(SIGTERM),
+            KillParent => to_parent(SIGKILL),
+            KillMonitor => to_monitor(SIGKILL),
+            KillGroup => _ = killpg(parent, SIGKILL),
             KillBoth => {
-                to_keeper(SIGKILL);
-                to_front(SIGKILL);
+                to_monitor(SIGKILL);
+                to_parent(SIGKILL);
             }
             Stop => {
-                to_front(SIGSTOP);
-                to_keeper(SIGSTOP);
+                to_parent(SIGSTOP);
+                to_monitor(SIGSTOP);
                 self.run_for(span, Some(id));
                 if self.contenders.iter().any(|it| it.id == id) {
-                    to_front(SIGCONT);
-                    let _ = killpg(front, SIGCONT);
+                    to_parent(SIGCONT);
+                    let _ = killpg(parent, SIGCONT);
                 }
             }
             Silence => {
@@ -223,5 +232,5 @@ fn pooled_with_revocations() {
 
 #[test]
 fn overlaps_are_found_when_each_contender_has_a_key_of_its_own() {
-    assert!(soak(false, &[TermFront, KillFront], 10, &|id| id.to_string()) > 0);
+    assert!(soak(false, &[TermParent, KillParent], 10, &|id| id.to_string()) > 0);
 }

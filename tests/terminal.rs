@@ -105,3 +105,16 @@ fn the_list_fits_the_terminal() {
     terminal.await_text("nightly-report exclusive held");
     assert!(terminal.screen().lines().all(|line| line.trim_end().chars().count() <= 80));
 }
+
+#[test]
+fn a_suspended_hold_hangs_no_other_pglock_in_the_shell() {
+    let server = Server::start();
+    let _holder = server.hold("31", "job");
+    let terminal = Terminal::open(&server);
+    terminal.enter("pglock --hold 33; pglock --hold 31");
+    terminal.await_text("waiting");
+    terminal.press("C-z");
+    terminal.await_text("Stopped");
+    terminal.enter("pglock -nq 31 true; echo -n status $?; pglock -u 33; echo ' and' $?");
+    terminal.await_text("status 1 and 0");
+}

@@ -103,20 +103,35 @@ fn a_waiter_on_a_silent_link_still_obeys_signals_and_its_limit() {
 }
 
 #[test]
-fn a_release_wakes_the_next_waiter_and_polling_covers_other_programs() {
+fn polling_covers_other_programs() {
     let server = Server::start();
     let other = server.session("SELECT pg_advisory_lock(1)");
-    let first = server.queue("pglock 1 gate first");
+    let waiter = server.queue("pglock -v 1 true");
+    waiter.await_stderr("waiting");
     drop(other);
-    server.await_file("first.in");
-    let _second = server.queue("pglock 1 true");
-    let mut listener = server.session("LISTEN pglock_af7d741a");
-    server.open("first");
-    first.finish().exits(0);
-    until("a notification", || {
-        listener.batch_execute("").unwrap();
-        !listener.notifications().is_empty()
+    assert!(!waiter.finish().exits(0).stderr.contains("starting in"));
+}
+
+/// A waiter that only polled would start no statement sooner than 200 ms after its last.
+#[test]
+fn a_release_wakes_the_next_waiter() {
+    let server = Server::with_settings("log_statement = all\nlog_line_prefix = '%n %a '");
+    let woken = (0..10).any(|round| {
+        let (name, log) = (format!("job{round}"), server.log().len());
+        let holder = server.hold("1", &name);
+        let waiter = server.queue("pglock -v 1 true");
+        let tries = || -> Vec<f64> {
+            let is_try = |line: &&str| line.contains("pglock true@") && line.contains("AS slot");
+            let time = |line: &str| line.split(' ').next().unwrap().parse().unwrap();
+            server.log()[log..].lines().filter(is_try).map(time).collect()
+        };
+        until("two polls", || tries().len() >= 3);
+        server.open(&name);
+        holder.finish().exits(0);
+        assert!(!waiter.finish().exits(0).stderr.contains("starting in"));
+        matches!(tries()[..], [.., poll, win] if win - poll < 0.1)
     });
+    assert!(woken);
 }
 
 #[test]
@@ -171,7 +186,7 @@ fn the_holder_warns_once_of_a_blocked_program_and_seldom_looks() {
     let server = Server::with_settings("log_statement = all");
     let holder = server.hold("--keepalive .02 1", "job");
     until("many heartbeats", || server.log().matches("pglock holds 1").count() > 100);
-    assert!(server.log().matches("FROM pg_locks").count() < 20);
+    assert!((1..20).contains(&server.log().matches("pg_lock_status()").count()));
     let _blocked = server.start("psql -c 'SELECT pg_advisory_lock(1)'");
     holder.await_stderr("psql (backend");
     throughout(seconds(2), "one warning", || {

@@ -110,10 +110,10 @@ fn hand_off(from: &str, to: &str) -> f64 {
     started - ended
 }
 
-/// A pglock's front and keeper.
-fn both_processes(front: &Child) -> [String; 2] {
-    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", front.id())).unwrap();
-    [front.id().to_string(), children.trim().into()]
+/// A pglock's parent and monitor.
+fn both_processes(parent: &Child) -> [String; 2] {
+    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", parent.id())).unwrap();
+    [parent.id().to_string(), children.trim().into()]
 }
 
 fn hand_off_after_crash() -> f64 {

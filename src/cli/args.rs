@@ -1,20 +1,24 @@
 //! The command line as clap knows it. The help, the manual page and the completions come from here.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Parser, ValueHint, value_parser};
 use clap_complete::Shell;
+use nix::sys::signal::Signal;
 
-use crate::connect::Flags;
-use crate::duration::parse as duration;
-use crate::key::derived::MOST_SLOTS;
+use crate::model::duration::parse as duration;
+use crate::model::key::derived::MAX_SLOTS;
+use crate::pg::Flags;
+use crate::sys;
 
 const USAGE: &str = "\
 pglock [OPTIONS] KEY [--] COMMAND [ARG]...
        pglock [OPTIONS] KEY -c 'SHELL COMMAND'
        pglock [OPTIONS] --hold KEY;  pglock -u KEY
-       pglock --list [KEY] [--json]";
+       pglock --list [KEY] [--all] [--json]
+       pglock [OPTIONS] --check KEY";
 
 const EXAMPLES: &str = "\
 Examples:
@@ -25,7 +29,10 @@ Examples:
 
 const ENDING: &str = "\
 DUR is a number of seconds (5, .5) or has units (500ms, 2h 30m).
+PGLOCK_OPTIONS holds default options.
 The command gets PGLOCK_KEY and PGLOCK_BACKEND_PID.
+--survive delays the start by twice DUR. Every contender for the key must give
+the same DUR.
 
 Exit status:
   the command's, if it ran under the lock; otherwise
@@ -38,6 +45,7 @@ const LOCKING: &str = "Locking";
 const LEASE: &str = "Keeping the lock";
 const JOB: &str = "Running the job";
 const MODES: &str = "Instead of a command";
+const CONNECTION: &str = "Connection (also PG* variables, DATABASE_URL, .pgpass)";
 const OUTPUT: &str = "Output";
 
 /// flock(1) for PostgreSQL: run a command under an advisory lock
@@ -80,7 +88,7 @@ pub struct Args {
     #[arg(long, value_name = "KEY", help_heading = LOCKING)]
     pub also: Vec<String>,
     /// Let N run at once, each with a PGLOCK_SLOT
-    #[arg(long, value_name = "N", value_parser = number::<1, MOST_SLOTS>, help_heading = LOCKING)]
+    #[arg(long, value_name = "N", value_parser = number::<1, MAX_SLOTS>, help_heading = LOCKING)]
     pub slots: Option<u32>,
     /// Wait out outages; rerun after a lost lock
     #[arg(long, help_heading = LOCKING)]
@@ -104,6 +112,9 @@ pub struct Args {
     /// Time from TERM to KILL [default: ttl/6]
     #[arg(long, value_name = "DUR", value_parser = duration, help_heading = LEASE)]
     pub kill_after: Option<Duration>,
+    /// Run on through an outage of DUR; see below
+    #[arg(long, value_name = "DUR", value_parser = duration, help_heading = LEASE)]
+    pub survive: Option<Duration>,
     /// Pause between getting the lock and starting
     #[arg(long, value_name = "DUR", value_parser = duration, help_heading = LEASE)]
     pub lock_delay: Option<Duration>,
@@ -120,6 +131,12 @@ pub struct Args {
     /// Stop the job after DUR and exit 124
     #[arg(long, value_name = "DUR", value_parser = duration, help_heading = JOB)]
     pub max_runtime: Option<Duration>,
+    /// Stop the job with SIG instead of TERM
+    #[arg(long, value_name = "SIG", value_parser = signal, help_heading = JOB)]
+    pub signal: Option<i32>,
+    /// Name the job's sessions, so that they can be ended
+    #[arg(long, help_heading = JOB)]
+    pub tag_sessions: bool,
     /// Set PGLOCK_TOKEN, above every earlier holder's
     #[arg(long, help_heading = JOB)]
     pub fence: bool,
@@ -141,9 +158,15 @@ pub struct Args {
     /// Show holders and waiters in this database
     #[arg(long, help_heading = MODES)]
     pub list: bool,
+    /// Make --list cover every database
+    #[arg(long, help_heading = MODES)]
+    pub all: bool,
     /// Make --list print JSON
     #[arg(long, help_heading = MODES)]
     pub json: bool,
+    /// Exit 0 if -n would get KEY, without taking it
+    #[arg(long, help_heading = MODES)]
+    pub check: bool,
     /// Print KEY as SQL takes it
     #[arg(long, help_heading = MODES)]
     pub print_key: bool,
@@ -154,8 +177,14 @@ pub struct Args {
     #[arg(long, help_heading = MODES)]
     pub man: bool,
 
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = CONNECTION)]
     pub connection: Flags,
+    /// Keep trying a first connection for DUR
+    #[arg(long, value_name = "DUR", value_parser = duration, help_heading = CONNECTION)]
+    pub connect_wait: Option<Duration>,
+    /// Run CMD for each login; it prints the password
+    #[arg(long, value_name = "CMD", value_hint = ValueHint::CommandString, help_heading = CONNECTION)]
+    pub password_command: Option<OsString>,
 
     /// Tell each step and how long it took
     #[arg(short, long, overrides_with = "quiet", help_heading = OUTPUT)]
@@ -163,7 +192,10 @@ pub struct Args {
     /// Print only errors
     #[arg(short, long, overrides_with = "verbose", help_heading = OUTPUT)]
     pub quiet: bool,
-    /// Print this help, as a lone -h does
+    /// Append a line of JSON for each run; - is stderr
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = OUTPUT)]
+    pub log: Option<PathBuf>,
+    /// Print this help; a lone -h prints a short one
     #[arg(long, action = ArgAction::Help, help_heading = OUTPUT)]
     help: Option<bool>,
     /// Print the version
@@ -174,4 +206,25 @@ pub struct Args {
 fn number<const LEAST: u32, const MOST: u32>(text: &str) -> Result<u32, String> {
     let number = text.trim().parse().ok().filter(|number| (LEAST..=MOST).contains(number));
     number.ok_or_else(|| format!("expected a whole number from {LEAST} to {MOST}"))
+}
+
+/// A name or a number, as timeout(1) takes it.
+fn signal(text: &str) -> Result<i32, String> {
+    let name = text.trim().to_ascii_uppercase();
+    let name = name.strip_prefix("SIG").unwrap_or(&name);
+    let real_time = sys::real_time_signals();
+    let offset = |rest: &str| if rest.is_empty() { Some(0) } else { rest.parse::<i8>().ok() };
+    let number = match name.split_at_checked(5) {
+        Some(("RTMIN", rest)) => offset(rest)
+            .map(|it| real_time.start + i32::from(it))
+            .filter(|it| real_time.contains(it)),
+        Some(("RTMAX", rest)) => offset(rest)
+            .map(|it| real_time.end - 1 + i32::from(it))
+            .filter(|it| real_time.contains(it)),
+        _ => name.parse().ok().or(format!("SIG{name}").parse::<Signal>().ok().map(|it| it as i32)),
+    };
+    let exists = |number: &i32| real_time.contains(number) || Signal::try_from(*number).is_ok();
+    number
+        .filter(exists)
+        .ok_or_else(|| "expected a signal's name or number, such as INT or 2".into())
 }

@@ -1,120 +1,225 @@
-//! From arguments to a typed action. Everything that makes no sense is refused here.
+//! From arguments to a typed configuration. Everything that makes no sense is refused here.
 
 mod args;
+mod completions;
+mod defaults;
+mod help;
 mod reorder;
+mod rules;
 
-use std::env;
 use std::ffi::OsString;
-use std::path::Path;
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::error::{ContextKind, ErrorKind};
-use clap::parser::ValueSource;
-use clap::{ArgMatches, CommandFactory, FromArgMatches};
+use clap::{CommandFactory, FromArgMatches};
 use nix::unistd::Pid;
 
-use crate::clock::Moment;
-use crate::connect::{Flags, Settings};
-use crate::keeper::{Command, Plan, Work};
-use crate::key::Spec;
-use crate::lease::Lease;
-use crate::lock::{Mode, Patience, Request, identity};
-use crate::process::script::Script;
-use crate::say::{self, Volume};
-use crate::text::{fit, without_password};
+use crate::model::key::KeySpec;
+use crate::model::lease::Lease;
+use crate::model::lock_set::Sharing;
+use crate::model::text::{fit, without_password};
+use crate::pg::Flags;
+use crate::report::Verbosity;
 use args::Args;
+use defaults::Defaults;
 
-const MOST_KEYS: usize = 64;
-const LONGEST_MESSAGE: usize = 16 * 1024;
+const MAX_KEYS: usize = 64;
+const MAX_MESSAGE: usize = 16 * 1024;
 
-pub enum Action {
-    Lock(Plan),
-    Unlock(Spec, Option<Pid>, Flags),
-    List {
-        key: Option<Spec>,
-        json: bool,
-        flags: Flags,
-    },
-    PrintKey(Spec, Flags),
-    Print(Vec<u8>),
-    /// Help or the version, which clap colours to suit the terminal.
-    Show(clap::Error),
+pub struct Config {
+    pub mode: Mode,
+    pub connection: ConnectionOptions,
+    pub verbosity: Verbosity,
 }
 
-/// Each mode, with the options that mean something beside it.
-const MODES: [(&str, &[&str]); 5] = [
-    ("unlock", &["key", "pid"]),
-    ("list", &["key", "json"]),
-    ("print_key", &["key"]),
-    ("completions", &[]),
-    ("man", &[]),
-];
-const FOR_ANY_MODE: [&str; 6] = ["dbname", "host", "port", "username", "verbose", "quiet"];
+pub enum Mode {
+    Run(Box<RunOptions>),
+    Check(LockOptions),
+    Unlock {
+        key: KeySpec,
+        pid: Option<Pid>,
+    },
+    List {
+        key: Option<KeySpec>,
+        json: bool,
+        all: bool,
+    },
+    PrintKey(KeySpec),
+    Print(Vec<u8>),
+    /// The long help, or the version.
+    Help(clap::Error),
+}
 
-const CONFLICTS: [(&str, &[&str], &str); 6] = [
-    (
-        "hold",
-        &["argv", "command", "leader", "wait_all", "max_runtime", "fence"],
-        "--hold runs no command",
-    ),
-    (
-        "leader",
-        &["nonblock", "wait", "conflict_exit_code"],
-        "a follower waits for as long as it takes",
-    ),
-    ("leader", &["shared", "min_hold"], "a leader holds the lock alone, for as long as it runs"),
-    ("slots", &["shared", "exclusive"], "slots are a mode of their own"),
-    ("slots", &["server_queue"], "the server cannot queue for whichever slot is free"),
-    ("command", &["argv"], "-c takes the whole command as one argument"),
-];
+#[derive(Default)]
+pub struct ConnectionOptions {
+    pub flags: Flags,
+    /// Whether any of the flags was typed, as opposed to coming from `PGLOCK_OPTIONS`.
+    pub is_on_command_line: bool,
+    pub password_command: Option<OsString>,
+    pub connect_wait: Option<Duration>,
+    pub defaults: Defaults,
+}
 
-pub fn parse() -> Result<Action> {
-    let mut definition = Args::command();
-    let arguments = reorder::reorder(&definition, env::args_os().collect());
-    let matches = match definition.try_get_matches_from_mut(arguments) {
-        Ok(matches) => matches,
-        Err(error) if error.use_stderr() => bail!(one_line(&error)),
-        Err(help) => return Ok(Action::Show(help)),
+pub struct LockOptions {
+    /// KEY first, then those of `--also`.
+    pub keys: Vec<KeySpec>,
+    pub sharing: Sharing,
+    /// Zero for `-n`.
+    pub wait: Option<Duration>,
+    pub leader: bool,
+    pub busy_status: u8,
+    pub lease: Lease,
+    pub message: Option<String>,
+    pub xact: bool,
+    pub server_queue: bool,
+    pub fence: bool,
+    pub tag_sessions: bool,
+}
+
+pub struct RunOptions {
+    pub lock: LockOptions,
+    pub work: WorkOptions,
+    pub lock_delay: Duration,
+    pub min_hold: Duration,
+    pub stop_signal: Option<i32>,
+    pub log: Option<PathBuf>,
+}
+
+pub enum WorkOptions {
+    /// With `in_shell`, `argv` is the one word of `-c`.
+    Command {
+        argv: Vec<OsString>,
+        in_shell: bool,
+        wait_all: bool,
+        max_runtime: Option<Duration>,
+    },
+    Hold {
+        pid: Option<Pid>,
+    },
+}
+
+/// `defaults` is the value of `PGLOCK_OPTIONS`.
+pub fn parse(arguments: Vec<OsString>, defaults: Option<OsString>) -> Result<Config> {
+    let only_printing = |mode| Config {
+        mode,
+        connection: ConnectionOptions::default(),
+        verbosity: Verbosity::Normal,
     };
-    refuse_nonsense(&definition, &matches)?;
-    let args = Args::from_arg_matches(&matches)?;
-    say::set_volume(match (args.quiet, args.verbose) {
-        (true, _) => Volume::Quiet,
-        (_, true) => Volume::Verbose,
-        _ => Volume::Normal,
-    });
+    if arguments.get(1..).is_some_and(|rest| rest == ["-h"]) {
+        return Ok(only_printing(Mode::Print(help::SHORT.into())));
+    }
+    let mut definition = Args::command();
+    let mut arguments = reorder::reorder(&definition, arguments);
+    let mut matches = match definition.try_get_matches_from_mut(&arguments) {
+        Ok(matches) => matches,
+        Err(error) if error.use_stderr() => return Err(one_line(&error)),
+        Err(help) => return Ok(only_printing(Mode::Help(help))),
+    };
+    let typed = rules::given(&definition, &matches);
+    rules::refuse_nonsense(&typed)?;
+    let defaults = Defaults::read(&mut definition, defaults, &typed).context("PGLOCK_OPTIONS")?;
+    if !defaults.is_empty() {
+        arguments.splice(1..1, defaults.arguments());
+        matches =
+            definition.try_get_matches_from_mut(&arguments).map_err(|error| one_line(&error))?;
+        rules::refuse_nonsense(&rules::given(&definition, &matches))
+            .map_err(|error| defaults.blame(error))?;
+    }
+    let mut args = Args::from_arg_matches(&matches)?;
 
-    let mut text = Vec::new();
+    let verbosity = match (args.quiet, args.verbose) {
+        (true, _) => Verbosity::Quiet,
+        (_, true) => Verbosity::Verbose,
+        _ => Verbosity::Normal,
+    };
+    let is_typed = |id: &str| typed.iter().any(|given| given == id);
+    let mut flags = std::mem::take(&mut args.connection);
+    flags.overriding = ["host", "port", "username"].map(|id| is_typed(id) && !is_typed("dbname"));
+    let (password_command, connect_wait) = (args.password_command.take(), args.connect_wait);
+    let mode = mode(args, definition).map_err(|error| defaults.blame(error))?;
+    let is_on_command_line =
+        ["dbname", "host", "port", "username", "lock_db"].into_iter().any(is_typed);
+    let connection =
+        ConnectionOptions { flags, is_on_command_line, password_command, connect_wait, defaults };
+    Ok(Config { mode, connection, verbosity })
+}
+
+fn mode(args: Args, definition: clap::Command) -> Result<Mode> {
     if let Some(shell) = args.completions {
-        clap_complete::generate(shell, &mut definition, "pglock", &mut text);
-        return Ok(Action::Print(text));
+        return Ok(Mode::Print(completions::generate(shell, definition)));
     }
     if args.man {
-        let extra = [definition.get_before_help(), definition.get_after_help()]
-            .map(|help| help.cloned().unwrap_or_default());
-        clap_mangen::Man::new(definition.after_help(format!("{}\n\n{}", extra[0], extra[1])))
-            .render(&mut text)?;
-        return Ok(Action::Print(text));
+        return Ok(Mode::Print(help::manual(definition)?));
     }
-    let key = args.key.as_deref().map(Spec::parse).transpose()?;
+    let key = args.key.as_deref().map(KeySpec::parse).transpose()?;
     if args.list {
-        return Ok(Action::List { key, json: args.json, flags: args.connection });
+        return Ok(Mode::List { key, json: args.json, all: args.all });
     }
     let key = key.context("no key was given; try pglock --help")?;
     let pid = args.pid.map(|pid| Pid::from_raw(pid as i32));
-    Ok(if args.print_key {
-        Action::PrintKey(key, args.connection)
+    if args.print_key {
+        return Ok(Mode::PrintKey(key));
     } else if args.unlock {
-        Action::Unlock(key, pid, args.connection)
+        return Ok(Mode::Unlock { key, pid });
+    }
+    let lock = lock_options(&args, key)?;
+    if args.check {
+        return Ok(Mode::Check(lock));
+    }
+    let work = if args.hold {
+        WorkOptions::Hold { pid }
     } else {
-        Action::Lock(plan(args, key, pid)?)
+        let in_shell = args.command.is_some();
+        let argv = args.command.map_or(args.argv, |text| vec![text]);
+        ensure!(!argv.is_empty(), "no command was given; to lock part of a script, use --hold");
+        // As for timeout(1), zero is no limit.
+        let max_runtime = args.max_runtime.filter(|limit| !limit.is_zero());
+        WorkOptions::Command { argv, in_shell, wait_all: args.wait_all, max_runtime }
+    };
+    Ok(Mode::Run(Box::new(RunOptions {
+        lock,
+        work,
+        lock_delay: args.lock_delay.unwrap_or_default(),
+        min_hold: args.min_hold.unwrap_or_default(),
+        stop_signal: args.signal,
+        log: args.log,
+    })))
+}
+
+fn lock_options(args: &Args, key: KeySpec) -> Result<LockOptions> {
+    ensure!(args.also.len() < MAX_KEYS, "one pglock can take at most {MAX_KEYS} keys");
+    let also = args.also.iter().map(|text| KeySpec::parse(text).context("--also"));
+    let keys = [Ok(key)].into_iter().chain(also).collect::<Result<_>>()?;
+    ensure!(
+        args.message.as_ref().is_none_or(|message| message.len() <= MAX_MESSAGE),
+        "a message can be at most {MAX_MESSAGE} bytes long"
+    );
+    Ok(LockOptions {
+        keys,
+        sharing: match args.slots {
+            Some(count) => Sharing::Slots(count),
+            None if args.shared => Sharing::Shared,
+            None => Sharing::Exclusive,
+        },
+        wait: if args.nonblock { Some(Duration::ZERO) } else { args.wait },
+        leader: args.leader,
+        busy_status: args.conflict_exit_code.unwrap_or(1) as u8,
+        lease: match args.survive {
+            Some(outage) => Lease::surviving(outage, args.ttl, args.keepalive, args.kill_after)?,
+            None => Lease::new(args.ttl, args.keepalive, args.kill_after)?,
+        },
+        message: args.message.clone(),
+        xact: args.xact,
+        server_queue: args.server_queue,
+        fence: args.fence,
+        tag_sessions: args.tag_sessions,
     })
 }
 
 /// clap's own layout quotes arguments unescaped, over several lines.
-fn one_line(error: &clap::Error) -> String {
+fn one_line(error: &clap::Error) -> anyhow::Error {
     let part = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
     let option = part(ContextKind::InvalidArg);
     let hint = match (
@@ -124,10 +229,10 @@ fn one_line(error: &clap::Error) -> String {
     ) {
         (Some(cause), ..) => cause.to_string(),
         (_, Some(values), _) if !values.to_string().is_empty() => format!("choose from {values}"),
-        (.., Some(similar)) => format!("did you mean {similar}?"),
+        (.., Some(_)) => format!("did you mean --{}?", most_similar(&option)),
         _ => "try pglock --help".into(),
     };
-    match (error.kind(), part(ContextKind::InvalidValue)) {
+    anyhow!(match (error.kind(), part(ContextKind::InvalidValue)) {
         (ErrorKind::UnknownArgument, _) => format!("unknown option {option}; {hint}"),
         (ErrorKind::InvalidValue, value) if value.is_empty() => {
             format!("{option} needs a value; {hint}")
@@ -136,108 +241,16 @@ fn one_line(error: &clap::Error) -> String {
             format!("bad value '{}' for {option}: {hint}", fit(&without_password(&value), 40))
         }
         (kind, _) => format!("{kind} {option}; {hint}").replace(" ;", ";"),
-    }
-}
-
-fn refuse_nonsense(definition: &clap::Command, matches: &ArgMatches) -> Result<()> {
-    let is_given = |id: &str| matches.value_source(id) == Some(ValueSource::CommandLine);
-    let given =
-        || definition.get_arguments().map(|arg| arg.get_id().as_str()).filter(|id| is_given(id));
-    let name = |id: &str| match id {
-        "key" => "a key".to_owned(),
-        "argv" => "a command".to_owned(),
-        _ => format!("--{}", id.replace('_', "-")),
-    };
-    ensure!(
-        !is_given("no_fork"),
-        "-F (--no-fork) cannot work: a process has to stay behind to keep the lock alive"
-    );
-    for (mode, allowed) in MODES.into_iter().filter(|(mode, _)| is_given(mode)) {
-        if let Some(other) =
-            given().find(|id| *id != mode && !allowed.contains(id) && !FOR_ANY_MODE.contains(id))
-        {
-            bail!("{} cannot be used with {}", name(mode), name(other));
-        }
-    }
-    for (option, others, reason) in CONFLICTS.into_iter().filter(|(option, ..)| is_given(option)) {
-        if let Some(other) = others.iter().find(|other| is_given(other)) {
-            bail!("{} cannot be used with {}: {reason}", name(option), name(other));
-        }
-    }
-    ensure!(!is_given("json") || is_given("list"), "--json needs --list");
-    ensure!(!is_given("pid") || is_given("hold") || is_given("unlock"), "--pid needs --hold or -u");
-    Ok(())
-}
-
-fn plan(args: Args, key: Spec, pid: Option<Pid>) -> Result<Plan> {
-    ensure!(args.also.len() < MOST_KEYS, "one pglock can take at most {MOST_KEYS} keys");
-    let also = args.also.iter().map(|text| Spec::parse(text).context("--also"));
-    let keys: Vec<Spec> = [Ok(key)].into_iter().chain(also).collect::<Result<_>>()?;
-    ensure!(
-        args.message.as_ref().is_none_or(|message| message.len() <= LONGEST_MESSAGE),
-        "a message can be at most {LONGEST_MESSAGE} bytes long"
-    );
-    let lease = Lease::new(args.ttl, args.keepalive, args.kill_after)?;
-    let work = if args.hold {
-        Work::Script(Script::follow(pid)?)
-    } else {
-        Work::Command(Command {
-            argv: argv(args.command, args.argv)?,
-            wait_all: args.wait_all,
-            // As for timeout(1), zero is no limit.
-            max_runtime: args.max_runtime.filter(|limit| !limit.is_zero()),
-        })
-    };
-    let settings = Settings::resolve(&args.connection)?;
-    let (program, pid) = match &work {
-        Work::Script(script) => (script.name.clone(), script.process.pid.as_raw() as u32),
-        Work::Command(command) => (program_name(&command.argv[0]), std::process::id()),
-    };
-    let program = settings.application_name.as_deref().unwrap_or(&program);
-    let request = Request {
-        application: identity::application(program, pid, keys.first()),
-        message: args.message.unwrap_or_else(|| identity::default_message(&keys)),
-        mode: match args.slots {
-            Some(count) => Mode::Slots(count),
-            None if args.shared => Mode::Shared,
-            None => Mode::Exclusive,
-        },
-        patience: match args.wait {
-            _ if args.leader => Patience::Follower,
-            _ if args.nonblock => Patience::None,
-            Some(Duration::ZERO) => Patience::None,
-            Some(wait) => Patience::Until(Moment::after(wait)),
-            None => Patience::Forever,
-        },
-        conflict_status: args.conflict_exit_code.unwrap_or(1) as u8,
-        xact: args.xact,
-        server_queue: args.server_queue,
-        fence: args.fence,
-        settings,
-        keys,
-        lease,
-    };
-    Ok(Plan {
-        request: Arc::new(request),
-        work,
-        lock_delay: args.lock_delay.unwrap_or_default(),
-        min_hold: args.min_hold.unwrap_or_default(),
     })
 }
 
-fn argv(shell_command: Option<OsString>, words: Vec<OsString>) -> Result<Vec<OsString>> {
-    let Some(text) = shell_command else {
-        ensure!(!words.is_empty(), "no command was given; to lock part of a script, use --hold");
-        return Ok(words);
-    };
-    let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty());
-    Ok(vec![shell.unwrap_or_else(|| "/bin/sh".into()), "-c".into(), text])
-}
-
-/// Every role can read this, and a mistyped command may be `PGPASSWORD=… psql` in one word.
-fn program_name(program: &OsString) -> String {
-    let program = program.to_string_lossy();
-    let first_word = program.split('=').next().unwrap_or_default();
-    let name = Path::new(first_word).file_name().unwrap_or_default();
-    name.to_string_lossy().split(' ').next().unwrap_or_default().to_owned()
+/// Of two options that are equally near, clap would not prefer the one that starts the same way.
+fn most_similar(typed: &str) -> String {
+    let similarity = |long: &&str| strsim::jaro_winkler(typed.trim_start_matches('-'), long);
+    let definition = Args::command();
+    let longs = definition.get_arguments().filter_map(clap::Arg::get_long);
+    longs
+        .max_by(|left, right| similarity(left).total_cmp(&similarity(right)))
+        .unwrap_or_default()
+        .into()
 }

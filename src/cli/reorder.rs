@@ -3,7 +3,24 @@
 
 use std::ffi::{OsStr, OsString};
 
-use crate::key::integer;
+use crate::model::key::integer;
+
+/// flock takes any start of one of these that no other has.
+const FLOCK_OPTIONS: [&str; 13] = [
+    "close",
+    "conflict-exit-code",
+    "exclusive",
+    "help",
+    "nb",
+    "no-fork",
+    "nonblocking",
+    "shared",
+    "timeout",
+    "unlock",
+    "verbose",
+    "version",
+    "wait",
+];
 
 /// Rewrites the arguments as `OPTIONS -- KEY COMMAND`, with each option joined to its value.
 pub fn reorder(definition: &clap::Command, arguments: Vec<OsString>) -> Vec<OsString> {
@@ -18,14 +35,8 @@ pub fn reorder(definition: &clap::Command, arguments: Vec<OsString>) -> Vec<OsSt
                 rest.next_if(|next| next == "--");
             }
             break;
-        } else if argument == "-h"
-            && options.len() == 1
-            && words.is_empty()
-            && rest.peek().is_none()
-        {
-            options.push("--help".into());
         } else if is_option(&argument) {
-            let mut option = argument;
+            let mut option = unabbreviated(definition, argument);
             if let Some(value) = rest.next_if(|_| lacks_value(definition, &option)) {
                 option.push("=");
                 option.push(value);
@@ -47,6 +58,21 @@ pub fn reorder(definition: &clap::Command, arguments: Vec<OsString>) -> Vec<OsSt
     options.into_iter().chain(["--".into()]).chain(words).chain(rest).collect()
 }
 
+/// Only flock's options can be abbreviated, so that a new option of ours breaks no script.
+fn unabbreviated(definition: &clap::Command, option: OsString) -> OsString {
+    let Some(long) = option.to_str().and_then(|option| option.strip_prefix("--")) else {
+        return option;
+    };
+    let (name, value) = long.split_at(long.find('=').unwrap_or(long.len()));
+    let meant: Vec<_> = FLOCK_OPTIONS.iter().filter(|flock| flock.starts_with(name)).collect();
+    match meant[..] {
+        [full] if definition.get_arguments().all(|arg| arg.get_long() != Some(name)) => {
+            format!("--{full}{value}").into()
+        }
+        _ => option,
+    }
+}
+
 fn is_option(argument: &OsStr) -> bool {
     matches!(argument.as_encoded_bytes(), [b'-', second, ..] if !second.is_ascii_digit())
 }
@@ -56,7 +82,9 @@ fn is_integer(argument: &OsStr) -> bool {
 }
 
 fn is_commandless(option: &OsStr) -> bool {
-    ["--hold", "-u", "--unlock", "--list", "--print-key"].iter().any(|mode| option == *mode)
+    ["--hold", "-u", "--unlock", "--list", "--check", "--print-key"]
+        .iter()
+        .any(|mode| option == *mode)
 }
 
 /// Whether the next argument is this option's value.
@@ -73,6 +101,40 @@ fn lacks_value(definition: &clap::Command, option: &OsStr) -> bool {
             let first_valued =
                 option.find(|letter| valued().any(|arg| arg.get_short() == Some(letter)));
             first_valued == Some(option.len() - 1)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+    use crate::cli::args::Args;
+
+    #[test]
+    fn options_go_first_and_the_command_stays_as_it_is() {
+        for (typed, expected) in [
+            ("1 -n cmd -w 5", "-n -- 1 cmd -w 5"),
+            ("-w 5 -5,3 -E 9 -- cmd --", "-w=5 -E=9 -- -5,3 cmd --"),
+            ("-nE 0 1 -nE0 cmd", "-nE=0 -nE0 -- 1 cmd"),
+            ("-m -- 1 cmd", "-m=-- -- 1 cmd"),
+            ("-- -name -- -cmd", "-- -name -cmd"),
+            ("100 42 -- cmd", "-- 100,42 cmd"),
+            ("100 42 cmd", "-- 100 42 cmd"),
+            ("100 -n -42 -- cmd", "-n -- 100,-42 cmd"),
+            ("--check 100 42", "--check -- 100,42"),
+            ("--timeout 5 1 -c cmd", "--timeout=5 -c=cmd -- 1"),
+            (
+                "--sh --t 5 --conf=3 1 cmd --sh",
+                "--shared --timeout=5 --conflict-exit-code=3 -- 1 cmd --sh",
+            ),
+            ("--ver --no 1", "--ver --no -- 1"),
+            ("1 -w", "-w -- 1"),
+        ] {
+            let arguments = format!("pglock {typed}").split(' ').map(OsString::from).collect();
+            let reordered = reorder(&Args::command(), arguments)[1..].join(OsStr::new(" "));
+            assert_eq!(reordered, expected, "{typed}");
         }
     }
 }

@@ -1,225 +1,268 @@
-//! A connection to a primary, and what kind it is: a backend of our own, or a pooler's.
+//! A connection to a primary, and the transaction on it.
+//!
+//! Each round trip starts by asking which backend answers, and whether it is a primary. That also
+//! makes it a query of several statements, which Pgpool-II never sends to a standby.
 
-use std::str::FromStr;
 use std::time::Duration;
 
-use postgres::SimpleQueryRow;
+use crate::model::text::sql_literal;
+use crate::model::time::Moment;
+use crate::pg::{Answer, Connection, DbError, DbErrorKind};
 
-use super::claim::Claim;
-use super::sql::{self, Manner, Scope};
-use crate::clock::Moment;
-use crate::connect::{self, Access, Fault, Link, Login, Rows, Settings, Trouble};
-use crate::key::{Key, Source, Spec};
+const IDENTITY: &str = "SELECT pg_catalog.pg_backend_pid() AS backend; \
+    SELECT pg_catalog.pg_is_in_recovery() AS standby";
+/// Servers before 17 lack the setting, and get a harmless other one.
+const NO_TRANSACTION_TIMEOUT: &str = "set_config(CASE WHEN current_setting('transaction_timeout', \
+    true) IS NULL THEN 'lock_timeout' ELSE 'transaction_timeout' END, '0', true)";
+pub const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
+/// The longest that Linux takes for the time before a keepalive probe.
+const MAX_KEEPALIVE_IDLE: u64 = 32767;
+pub const STANDBY: &str =
+    "it is a standby, where a lock excludes nobody; connect to the primary or list both hosts";
 
 pub struct Backend {
-    pub link: Link,
+    pub connection: Connection,
     /// Behind a pooler, this is true only within the transaction that learned it.
     pub pid: i32,
-    pub version: u32,
-    pub pooled: bool,
-    pub takes_unicode: bool,
-    pub in_transaction: bool,
+    pub server: Server,
     /// How long to wait for each answer. Giving up ends the connection, so a holder never does.
     pub timeout: Option<Duration>,
     /// When the last answered statement was sent.
-    pub heard: Moment,
+    pub last_ack_sent_at: Moment,
+    pub connected_at: Moment,
+    session: Session,
+    state: State,
+}
+
+/// What the first round trip found out.
+pub struct Server {
+    pub version: u32,
+    pub pooled: bool,
+    pub encoding: String,
+    pub database: String,
+}
+
+/// The settings that override any role or database default.
+#[derive(Clone)]
+pub struct Session {
+    pub application: String,
     pub ttl: Duration,
 }
 
-pub type Answers = Vec<Option<String>>;
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    /// In the transaction of the first round trip, whose settings are all that we have made.
+    FirstTransaction,
+    Transaction,
+    Idle,
+}
+
+/// What a round trip does with the transaction.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Transaction {
+    /// Leave one open only if one was.
+    AsIs,
+    Open,
+    Commit,
+    /// End the one that pg_repack may be waiting for, without letting go of a pooled backend.
+    Renew,
+}
+
+impl Session {
+    fn answer_timeout(&self) -> Duration {
+        self.ttl.max(Duration::from_secs(5))
+    }
+
+    /// TCP keepalives and the user timeout would end a silent connection before the lease does.
+    fn settings(&self, set: &str) -> String {
+        let (ttl, idle) = (self.ttl.as_millis(), MAX_KEEPALIVE_IDLE.min(self.ttl.as_secs() + 1));
+        format!(
+            "{set} statement_timeout = 0; {set} lock_timeout = 0; {set} search_path = pg_catalog; \
+             {set} idle_in_transaction_session_timeout = {ttl}; {set} tcp_keepalives_idle = {idle}; \
+             {set} tcp_user_timeout = {ttl}"
+        )
+    }
+
+    /// Opens a transaction and selects `columns`. Nothing that it sets outlasts the transaction.
+    /// Some poolers keep a name of their own, and `SET` would add each of ours to pg_stat_statements.
+    pub fn open(&self, how: &str, columns: &str) -> String {
+        format!(
+            "{how}; {}; SELECT {NO_TRANSACTION_TIMEOUT}{columns}, set_config('application_name', {}, true)",
+            self.settings("SET LOCAL"),
+            sql_literal(&self.application)
+        )
+    }
+
+    /// For a backend of our own: makes the settings last.
+    fn lasting(&self, version: u32) -> String {
+        let mut sql =
+            self.settings("SET") + "; SET default_transaction_isolation = 'read committed'";
+        if version >= 14_0000 {
+            sql += &format!("; SET idle_session_timeout = {}", self.ttl.as_millis());
+        }
+        if version >= 17_0000 {
+            sql += "; SET transaction_timeout = 0";
+        }
+        sql
+    }
+}
 
 impl Backend {
-    /// Connects and, in the same round trip as the checks, selects `questions`.
-    /// A transaction is left open, in case they took a lock on a pooled backend.
-    pub fn open(
-        settings: &Settings,
-        application: &str,
-        ttl: Duration,
-        questions: &[String],
-    ) -> Result<(Self, Answers), Trouble> {
-        let greeting = sql::greeting(ttl, application, questions);
-        connect::dial(settings, application, |mut link, deadline| {
-            let heard = Moment::now();
-            let mut results = link
-                .query(&greeting, deadline)
-                .map_err(|trouble| explain_refusal(trouble, &link.login))?;
-            let row = only_row(results.pop().unwrap_or_default())?;
-            let version = column(&row, 2)?;
-            check_server(version, is_true(&row, 3), text(&row, 4) == Some("on"), settings.access)?;
-            let backend = Self {
-                link,
-                pid: column(&row, 1)?,
-                version,
-                pooled: !is_true(&row, 6),
-                takes_unicode: text(&row, 5) == Some("UTF8"),
-                in_transaction: true,
-                timeout: Some(ttl.max(Duration::from_secs(5))),
-                heard,
-                ttl,
-            };
-            let answers = (7..row.len()).map(|index| text(&row, index).map(str::to_owned));
-            Ok((backend, answers.collect()))
-        })
+    /// After the first round trip, which was sent at `sent_at` and has left its transaction open.
+    pub fn new(
+        connection: Connection,
+        session: Session,
+        server: Server,
+        pid: i32,
+        sent_at: Moment,
+    ) -> Self {
+        Self {
+            connection,
+            pid,
+            server,
+            timeout: Some(session.answer_timeout()),
+            last_ack_sent_at: sent_at,
+            connected_at: sent_at,
+            session,
+            state: State::FirstTransaction,
+        }
     }
 
-    /// Sends `sql` as it is, and returns the rows of each `SELECT`.
-    pub fn send(&mut self, sql: &str) -> Result<Vec<Rows>, Trouble> {
-        let sent = Moment::now();
-        let results = self.link.query(sql, self.timeout.map(|timeout| sent + timeout))?;
-        self.heard = sent;
-        Ok(results)
+    pub fn resume_timeout(&mut self) {
+        self.timeout = Some(self.session.answer_timeout());
     }
 
-    /// Runs `sql` under our own settings, and returns the rows of its last `SELECT`.
-    pub fn rows(&mut self, sql: &str) -> Result<Rows, Trouble> {
-        let mut results = if self.pooled && !self.in_transaction {
-            self.send(&format!("{}; {sql}; COMMIT", sql::begin(self.ttl)))?
-        } else {
-            self.send(sql)?
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    pub fn location(&self) -> &str {
+        &self.connection.endpoint.location
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.state != State::Idle
+    }
+
+    /// Whether a lock is safe here only inside a transaction: a pooler would take the backend away,
+    /// and PostgreSQL 13 has no timeout for an idle session.
+    pub fn needs_transaction(&self) -> bool {
+        self.server.pooled || self.server.version < 14_0000
+    }
+
+    pub fn query(&mut self, sql: &str) -> Result<Answer, DbError> {
+        self.run(sql, Transaction::AsIs)
+    }
+
+    /// Runs `sql`, which may be empty, under our own settings.
+    pub fn run(&mut self, sql: &str, transaction: Transaction) -> Result<Answer, DbError> {
+        let was_open = self.in_transaction();
+        let stays_open = match transaction {
+            Transaction::AsIs => was_open,
+            Transaction::Open | Transaction::Renew => true,
+            Transaction::Commit => false,
         };
-        Ok(results.pop().unwrap_or_default())
-    }
+        let begins = !was_open && (stays_open || self.server.pooled);
+        let renews = transaction == Transaction::Renew && (was_open || !sql.is_empty());
+        let commits = (was_open || begins) && !stays_open;
+        let ends_first = self.state == State::FirstTransaction && (renews || commits);
 
-    pub fn row(&mut self, sql: &str) -> Result<SimpleQueryRow, Trouble> {
-        only_row(self.rows(sql)?)
-    }
+        let mut statements = Vec::new();
+        statements.extend(begins.then(|| self.session.open(BEGIN, "")));
+        statements.extend([IDENTITY.to_owned(), sql.to_owned()]);
+        statements.extend(
+            (ends_first && !self.server.pooled).then(|| self.session.lasting(self.server.version)),
+        );
+        statements.extend(renews.then(|| self.session.open("COMMIT AND CHAIN", "")));
+        statements.extend(commits.then(|| "COMMIT".to_owned()));
+        statements.retain(|statement| !statement.is_empty());
+        let answer = self.send(&statements.join("; "))?;
 
-    /// The statements that end the open transaction, for the caller to send.
-    pub fn ending(&mut self) -> String {
-        self.in_transaction = false;
-        if self.pooled { sql::COMMIT.into() } else { sql::settle(self.ttl, self.version) }
-    }
-
-    pub fn end_transaction(&mut self) -> Result<(), Trouble> {
-        let ending = self.ending();
-        self.send(&ending).map(drop)
-    }
-
-    /// Selects `expression` as column 2, in a transaction that is left open.
-    pub fn pinned(&mut self, expression: &str) -> Result<SimpleQueryRow, Trouble> {
-        let opening = if self.in_transaction { "SELECT NULL".into() } else { sql::begin(self.ttl) };
-        self.in_transaction = true;
-        let row = self.row(&format!("{opening}, pg_backend_pid(), {expression}"))?;
-        self.pid = column(&row, 1)?;
-        Ok(row)
-    }
-
-    /// Goes for the claim, and returns the slot if it won. On a backend of our own the locks are
-    /// session locks whatever `scope` says; a pooled one stays pinned by an open transaction.
-    pub fn take(
-        &mut self,
-        claim: &Claim,
-        scope: Scope,
-        manner: Manner,
-    ) -> Result<Option<u32>, Trouble> {
-        if !self.pooled {
-            let row = self.row(&sql::select([sql::take(claim, Scope::Session, manner)]))?;
-            return Ok(column(&row, 0).ok());
+        self.state = match self.state {
+            _ if !stays_open => State::Idle,
+            State::FirstTransaction if !ends_first => State::FirstTransaction,
+            _ => State::Transaction,
+        };
+        let pid: i32 = answer.get("backend")?;
+        if answer.is_true("standby") {
+            return Err(DbErrorKind::Unreachable.because(STANDBY));
         }
-        let take = sql::unless_inherited(claim, None, &sql::take(claim, scope, manner));
-        let slot = column(&self.pinned(&take)?, 2).ok();
-        if slot.is_none() {
-            self.end_transaction()?;
+        if pid != self.pid && (was_open || !self.server.pooled) {
+            return Err(DbErrorKind::Refused.because(format_args!(
+                "a proxy moved the connection from backend {} to backend {pid}",
+                self.pid
+            )));
         }
-        Ok(slot)
+        self.pid = pid;
+        Ok(answer)
     }
 
-    /// Connects, and works out the keys that depend on the server. No transaction is left open.
-    pub fn resolving(
-        settings: &Settings,
-        application: &str,
-        ttl: Duration,
-        specs: &[Spec],
-    ) -> Result<(Self, Vec<Key>), Trouble> {
-        let questions: Vec<_> = specs.iter().map(|spec| sql::key_question(&spec.source)).collect();
-        let (mut backend, answers) = Self::open(settings, application, ttl, &questions)?;
-        backend.end_transaction()?;
-        let keys = specs.iter().zip(answers).map(|(spec, answer)| match &spec.source {
-            Source::Known(key) => Some(*key),
-            Source::Database(formula, schema) => Some(formula(&answer?, schema)),
-            _ => answer?.parse().ok().map(Key::Single),
-        });
-        Ok((backend, keys.collect::<Option<_>>().ok_or_else(unexpected)?))
+    /// Sends `sql` as it is. Its answer says nothing about our backend.
+    pub fn send(&mut self, sql: &str) -> Result<Answer, DbError> {
+        let sent_at = Moment::now();
+        let answer = self.connection.query(sql, self.timeout.map(|timeout| sent_at + timeout))?;
+        self.last_ack_sent_at = sent_at;
+        Ok(answer)
     }
 
-    /// Whether the pooler takes its backend away from an idle client. Only then can two clients
-    /// meet on one backend, or one client on two. A wrong "no" costs only a login for each poll.
-    pub fn pooler_shares(&mut self) -> Result<bool, Trouble> {
-        let theirs = self.link.login.ask(sql::BACKEND_PID, Duration::from_millis(250));
-        let theirs = theirs.and_then(|rows| column::<i32>(&only_row(rows)?, 0));
-        let ours: i32 = column(&self.row(sql::BACKEND_PID)?, 0)?;
-        Ok(theirs.is_ok_and(|theirs| theirs == self.pid) || ours != self.pid)
+    /// Runs statements that the lock does not depend on. Each has `timeout`, none leaves a lock on a
+    /// catalog, and after a rejection the transaction and our locks are as they were.
+    pub fn guarded(&mut self, sql: &str, timeout: Duration) -> Result<Answer, DbError> {
+        self.run_guarded(sql, timeout, "ROLLBACK TO guard")
     }
 
-    /// For `--list` and `--print-key`, which take no lock.
-    pub fn onlooker(settings: &Settings, specs: &[Spec]) -> Result<(Self, Vec<Key>), Trouble> {
-        let application = super::identity::application("pglock", std::process::id(), None);
-        Self::resolving(settings, &application, Duration::from_secs(60), specs)
+    /// The same, for a statement that reads no catalog and takes a transaction lock.
+    pub fn guarded_lock(&mut self, sql: &str, timeout: Duration) -> Result<Answer, DbError> {
+        self.run_guarded(sql, timeout, "SET LOCAL statement_timeout = 0")
     }
-}
 
-/// Asks the server for the key.
-pub fn resolve(settings: &Settings, spec: Spec) -> Result<Key, Trouble> {
-    Ok(Backend::onlooker(settings, &[spec])?.1[0])
-}
-
-fn check_server(
-    version: u32,
-    standby: bool,
-    read_only: bool,
-    access: Access,
-) -> Result<(), Trouble> {
-    if version < 13_0000 {
-        return Err(Fault::Refused.because(format_args!(
-            "it is PostgreSQL {}, and pglock needs 13 or later",
-            version / 1_0000
-        )));
-    }
-    Err(Fault::Unreachable.because(match access {
-        _ if standby => {
-            "it is a standby, where a lock excludes nobody; connect to the primary or list both hosts"
+    fn run_guarded(&mut self, sql: &str, timeout: Duration, undo: &str) -> Result<Answer, DbError> {
+        // Steps of 100 ms keep the number of different statements small.
+        let sql = format!(
+            "SET LOCAL statement_timeout = {}; {sql}",
+            timeout.as_millis().max(1).next_multiple_of(100)
+        );
+        let (answer, recovery) = match (self.in_transaction(), self.server.pooled) {
+            (true, _) => (
+                self.query(&format!(
+                    "SAVEPOINT guard; {sql}; SELECT pg_stat_clear_snapshot(); {undo}; RELEASE guard"
+                )),
+                Some("ROLLBACK TO guard; RELEASE guard"),
+            ),
+            (false, true) => (self.query(&sql), Some("ROLLBACK; SHOW port")),
+            (false, false) => (self.query(&sql), None),
+        };
+        if let (Err(DbError { is_rejection: true, .. }), Some(recovery)) = (&answer, recovery) {
+            self.send(recovery).map_err(|error| DbErrorKind::Unreachable.because(error))?;
         }
-        Access::Standby => "target_session_attrs asks for a standby, where a lock excludes nobody",
-        Access::ReadWrite if read_only => "it is read-only, and target_session_attrs is read-write",
-        Access::ReadOnly if !read_only => "it is writable, and target_session_attrs is read-only",
-        _ => return Ok(()),
-    }))
-}
-
-fn explain_refusal(trouble: Trouble, login: &Login) -> Trouble {
-    let says = |words| trouble.text.contains(words);
-    // The client library loses a reason that arrives together with the end of the connection.
-    let works = |sql| login.ask(sql, Duration::from_secs(5)).is_ok();
-    if says("statement pooling")
-        || (says("connection closed") && works(sql::BACKEND_PID) && !works("BEGIN"))
-    {
-        Fault::Refused.because(
-            "it does statement pooling, which cannot keep a lock; \
-             use session or transaction pooling, or connect directly",
-        )
-    } else if says("idle_in_transaction_session_timeout") || says("\"lock_timeout\"") {
-        Fault::Refused.because("it is too old: pglock needs PostgreSQL 13 or later")
-    } else {
-        trouble
+        answer
     }
-}
 
-pub fn only_row(mut rows: Rows) -> Result<SimpleQueryRow, Trouble> {
-    rows.pop().ok_or_else(unexpected)
-}
+    /// [`Self::guarded`], with `None` for a rejection.
+    pub fn optional(&mut self, sql: &str, timeout: Duration) -> Result<Option<Answer>, DbError> {
+        match self.guarded(sql, timeout) {
+            Err(error) if error.is_rejection => Ok(None),
+            answer => answer.map(Some),
+        }
+    }
 
-pub fn text(row: &SimpleQueryRow, index: usize) -> Option<&str> {
-    row.try_get(index).ok().flatten()
-}
-
-pub fn is_true(row: &SimpleQueryRow, index: usize) -> bool {
-    text(row, index) == Some("t")
-}
-
-pub fn column<T: FromStr>(row: &SimpleQueryRow, index: usize) -> Result<T, Trouble> {
-    text(row, index).and_then(|text| text.parse().ok()).ok_or_else(unexpected)
-}
-
-fn unexpected() -> Trouble {
-    Fault::Refused.because("the server's answer is not one that PostgreSQL would give")
+    /// Runs `sql`, which notifies, and commits. If the notification fails, the commit is rolled back,
+    /// which ends the transaction and does not bring session locks back.
+    pub fn commit_notifying(&mut self, sql: &str, transaction: Transaction) -> Result<(), DbError> {
+        let sql = format!("{}; {sql}", super::sql::BEFORE_NOTIFYING);
+        match self.run(&sql, transaction) {
+            // A lock timeout, or a full notification queue.
+            Err(error)
+                if error.is_rejection
+                    && error
+                        .code
+                        .as_ref()
+                        .is_some_and(|code| ["55P03", "54000"].contains(&code.code())) =>
+            {
+                self.state = State::Idle;
+                Ok(())
+            }
+            result => result.map(drop),
+        }
+    }
 }

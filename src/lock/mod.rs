@@ -1,76 +1,76 @@
-//! Getting, keeping and listing advisory locks. Nothing here knows about the job's processes.
+//! Getting, keeping and listing advisory locks. Nothing here knows about the job's processes, prints,
+//! or picks an exit status.
 
+mod acquire;
+mod attempt;
 mod backend;
-mod bid;
-mod blocker;
-mod claim;
-mod held;
-pub mod identity;
-pub mod list;
+mod capacity;
+mod fence;
+mod hand_over;
+mod hold;
+mod inspect;
+mod line;
 mod nest;
-mod notice;
+mod predecessor;
 mod queue;
+mod reclaim;
+mod redial;
 mod server_queue;
-mod session;
+mod sessions;
 mod sql;
+mod startup;
 mod wait;
+mod worker;
 
-pub use backend::resolve;
-pub use session::{Grant, Report, Session};
+pub use attempt::{Availability, check};
+pub use inspect::{Listing, list, resolve};
+pub use sessions::{FindSessions, end_sessions_now};
+pub use worker::{Command, Grant, Message, Progress, Worker};
 
-use crate::clock::Moment;
-use crate::connect::Settings;
-use crate::key::Spec;
-use crate::lease::Lease;
+use crate::model::identity::Keepalive;
+use crate::model::key::KeySpec;
+use crate::model::lease::Lease;
+use crate::model::lock_info::OuterHolder;
+use crate::model::lock_set::Sharing;
+use crate::model::time::{Moment, WaitPolicy};
+use crate::pg::{Dial, Notify, Settings};
 
 /// Everything that the options say about the lock.
 pub struct Request {
     pub settings: Settings,
     /// KEY first, then those of `--also`.
-    pub keys: Vec<Spec>,
-    pub mode: Mode,
-    pub patience: Patience,
+    pub keys: Vec<KeySpec>,
+    pub sharing: Sharing,
+    pub wait: WaitPolicy,
+    /// The end of `--connect-wait`.
+    pub connect_until: Option<Moment>,
     pub lease: Lease,
-    pub message: String,
     pub application: String,
+    pub keepalive: Keepalive,
     pub xact: bool,
     pub server_queue: bool,
     pub fence: bool,
-    pub conflict_status: u8,
+    pub tag_sessions: bool,
+    /// Whether anybody would read a warning.
+    pub warns: bool,
+    pub nesting: Nesting,
+}
+
+/// How to find the pglocks that this one runs under.
+pub struct Nesting {
+    pub find: fn() -> Vec<OuterHolder>,
+    /// Whether there is likely to be one, which makes it worth looking before the first try.
+    pub is_likely: bool,
+    /// Whether one may appear while we wait, as when a script runs two `--hold` side by side.
+    pub may_appear: bool,
 }
 
 impl Request {
     fn scope(&self) -> sql::Scope {
         if self.xact { sql::Scope::Transaction } else { sql::Scope::Session }
     }
-}
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Exclusive,
-    Shared,
-    /// The key shared, and one of this many slots.
-    Slots(u32),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Patience {
-    None,
-    Until(Moment),
-    Forever,
-    /// For ever, and for a server that is not up yet as well.
-    Follower,
-}
-
-impl Patience {
-    pub fn deadline(self) -> Option<Moment> {
-        match self {
-            Self::Until(deadline) => Some(deadline),
-            _ => None,
-        }
-    }
-
-    pub fn is_spent(self) -> bool {
-        self == Self::None || self.deadline().is_some_and(Moment::has_passed)
+    fn dial<'a>(&'a self, notify: Notify<'a>) -> Dial<'a> {
+        Dial::new(&self.settings, &self.application, notify)
     }
 }

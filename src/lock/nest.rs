@@ -1,61 +1,119 @@
 //! Borrowing keys from the pglocks that this one runs under.
 
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
-use super::backend::Backend;
-use super::bid::Halt;
-use super::claim::Claim;
-use super::list::{self, State};
-use crate::door::{self, Holding};
-use crate::exit::Exit;
-use crate::key::Key;
+use super::Request;
+use super::attempt::Attempt;
+use super::inspect::{self, Whom};
+use crate::model::key::Key;
+use crate::model::listing::{Entry, State};
+use crate::model::lock_info::{HeldKey, OuterHolder};
+use crate::pg::{DbError, DbErrorKind};
+
+/// Without the answer we would wait for our own ancestor, so it is worth more than a diagnostic.
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
 pub struct Borrowed {
-    pub holdings: Vec<Holding>,
+    pub keys: Vec<HeldKey>,
     pub slot: Option<u32>,
     pub token: Option<i64>,
-    /// A lender keeps its lock for as long as our end stays open, and closes its own on losing it.
-    pub lenders: Vec<UnixStream>,
+    pub streams: Vec<UnixStream>,
+    /// Whether we run under any holder, of whatever key.
+    pub is_nested: bool,
+    /// The backends of outer holders that the server did not confirm.
+    unconfirmed: Vec<i32>,
 }
 
-/// Takes out of `claim` whatever an outer pglock holds. `main` is KEY itself.
-pub fn borrow(backend: &mut Backend, claim: &mut Claim, main: Key) -> Result<Borrowed, Halt> {
-    let mut borrowed = Borrowed::default();
-    for outer in door::around_us() {
-        let mut offered = outer.sign.holdings;
-        offered.retain(|holding| claim.keys.contains(&holding.key));
-        if offered.is_empty() {
+#[derive(PartialEq, Eq)]
+pub enum Borrowing {
+    Nothing,
+    /// The set is smaller now.
+    Some,
+    /// An outer holder is taking one of the keys back under `--survive`, and we must leave it free.
+    NotYet,
+}
+
+fn offers(outer: &OuterHolder, keys: &[Key]) -> bool {
+    outer.info.keys.iter().any(|held| keys.contains(&held.key))
+}
+
+pub fn is_offered(request: &Request, keys: &[Key]) -> bool {
+    (request.nesting.find)().iter().any(|outer| offers(outer, keys))
+}
+
+/// Whether [`borrow`] is worth calling again.
+pub fn has_new_offer(attempt: &Attempt<'_>) -> bool {
+    let is_new = |outer: &&OuterHolder| {
+        outer.info.keys.iter().all(|it| !attempt.borrowed.unconfirmed.contains(&it.backend))
+    };
+    (attempt.request.nesting.find)()
+        .iter()
+        .filter(is_new)
+        .any(|outer| offers(outer, &attempt.set.keys))
+}
+
+/// Whether we run under a holder that sits out outages of our server.
+pub fn is_under_survivor(request: &Request) -> bool {
+    (request.nesting.find)().iter().any(|outer| survives_here(request, outer))
+}
+
+fn survives_here(request: &Request, outer: &OuterHolder) -> bool {
+    outer.info.survives_in.as_ref().is_some_and(|location| *location == request.settings.location())
+}
+
+/// Takes out of the attempt's set whatever an outer holder has.
+pub fn borrow(attempt: &mut Attempt<'_>) -> Result<Borrowing, DbError> {
+    let Attempt { request, backend, keys, set, borrowed, .. } = attempt;
+    let mut result = Borrowing::Nothing;
+    for outer in (request.nesting.find)() {
+        borrowed.is_nested = true;
+        if !offers(&outer, &set.keys) {
             continue;
         }
         // The outer one may have lost its lock, or hold the same key in another database.
-        let holders = list::holders(backend, &claim.keys)?;
-        offered.retain(|holding| {
-            holders.iter().any(|holder| {
-                let name = holder.application.as_deref().unwrap_or_default();
-                (holder.key, holder.state) == (holding.key, State::Held)
-                    && holder.backend == Some(holding.backend)
-                    && name.starts_with(&holding.application)
-            })
+        let holders = inspect::on_keys(backend, &set.keys, Whom::Holders, CONFIRM_TIMEOUT)?;
+        let Some(holders) = holders else {
+            return Err(DbErrorKind::Refused.because(
+                "an outer pglock holds it, and the server's locks cannot be read to confirm that",
+            ));
+        };
+        let mut offered = outer.info.keys.clone();
+        offered.retain(|held| {
+            set.keys.contains(&held.key) && holders.iter().any(|it| confirms(it, held))
         });
         let Some(first) = offered.first() else {
+            if survives_here(request, &outer) {
+                return Ok(Borrowing::NotYet);
+            }
+            borrowed.unconfirmed.extend(outer.info.keys.iter().map(|held| held.backend));
             continue;
         };
-        if outer.sign.shared && !claim.shared {
-            return Err(Halt::Refused(Exit::USAGE.because(format_args!(
+        if outer.info.shared && !set.shared {
+            return Err(DbErrorKind::Settings.because(format_args!(
                 "cannot take {} exclusively inside a pglock that holds it shared: \
                  each would wait for the other; make the outer one exclusive",
                 first.key
-            ))));
+            )));
         }
-        if offered.iter().any(|holding| holding.key == main) {
-            borrowed.token = outer.sign.token;
-            borrowed.slot = outer.sign.slot.filter(|(key, _)| *key == main).map(|(_, slot)| slot);
-            claim.slots = claim.slots.filter(|_| borrowed.slot.is_none());
+        if offered.iter().any(|held| held.key == keys[0]) {
+            borrowed.token = outer.info.token;
+            borrowed.slot =
+                outer.info.slot.filter(|(key, _)| *key == keys[0]).map(|(_, slot)| slot);
+            set.slots = set.slots.filter(|_| borrowed.slot.is_none());
         }
-        claim.keys.retain(|&key| offered.iter().all(|holding| holding.key != key));
-        borrowed.holdings.extend(offered);
-        borrowed.lenders.push(outer.stream);
+        set.keys.retain(|&key| offered.iter().all(|held| held.key != key));
+        borrowed.keys.extend(offered);
+        borrowed.streams.push(outer.stream);
+        result = Borrowing::Some;
     }
-    Ok(borrowed)
+    Ok(result)
+}
+
+/// A name that is a pglock's has to be the outer one's. A pooler may show a name of its own.
+fn confirms(holder: &Entry, held: &HeldKey) -> bool {
+    let name = holder.identity().and(holder.activity.application.as_deref());
+    (holder.key, holder.state, holder.backend) == (held.key, State::Held, Some(held.backend))
+        && name.is_none_or(|name| name.starts_with(&held.application))
 }

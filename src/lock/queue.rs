@@ -1,144 +1,156 @@
-//! A waiter's place in line, on a backend of its own.
+//! A waiter's tickets, on a backend of its own.
 //!
 //! Tickets only order the waiters. The key itself does the excluding, so nothing here can let two
 //! jobs run at once.
 
 use std::time::Duration;
 
-use super::backend::{Backend, column, is_true, text};
-use super::claim::Claim;
-use super::sql;
-use crate::clock::Moment;
-use crate::connect::Trouble;
-use crate::key::Key;
-use crate::key::derived::{TICKET_STEP, Want};
-
-/// How often to look when no notification comes: crashed holders and other programs send none.
-pub const POLL: Duration = Duration::from_millis(200);
-/// A notification wakes every listening backend in the database, so only the front listens.
-const LISTENING: usize = 6;
-/// No line moves faster than this for each waiter, which tells the back how long it can sleep.
-const QUICKEST_TURN: Duration = Duration::from_micros(1500);
-/// How long a free key is left to a waiter that may be stopped, cut off or stuck on another key.
-const STALL: Duration = Duration::from_secs(1);
+use super::backend::{Backend, Transaction};
+use super::line::{LISTENING, Line};
+use super::sql::{self, LOCKS, THIS_DATABASE, call, join, select, unlock};
+use crate::model::key::Key;
+use crate::model::key::derived::{FIRST_TICKET, LockMode, TICKET_STEP};
+use crate::model::lock_set::LockSet;
+use crate::model::time::Moment;
+use crate::pg::DbError;
 
 pub struct Queue {
     /// Each key, with our ticket for it.
     tickets: Vec<(Key, Key)>,
-    /// The tickets that we wait behind, earliest first, less those seen to have gone.
-    ahead: Vec<Key>,
+    pub line: Line,
     listening: bool,
-    pause: Duration,
+    /// A nested pglock holds another lock meanwhile, which those ahead of it may be waiting for.
+    is_nested: bool,
     pub next_look: Moment,
-    last_moved: Moment,
-    free_since: Option<Moment>,
 }
 
 impl Queue {
-    pub fn join(backend: &mut Backend, claim: &Claim) -> Result<Self, Trouble> {
-        let row = backend.row(&sql::join_queue(claim))?;
-        let drawn: u32 = column(&row, 0)?;
-        let families: Vec<_> =
-            claim.keys.iter().map(|&key| (key.family(), claim.want(key))).collect();
-        let ahead = text(&row, 1).unwrap_or_default().split(' ').filter_map(|word| {
-            let (family, number) = word.split_once(':')?;
-            let (family, number) = (family.parse().ok()?, number.parse().ok()?);
-            let (_, want) = families.iter().find(|(ours, _)| *ours == family)?;
-            want.waits_behind(Want::of_ticket(number)).then(|| Key::from_columns(family, number, 1))
+    /// Draws one ticket for each key, above all that exist. `None` if the server does not let us.
+    pub fn join(
+        backend: &mut Backend,
+        set: &LockSet,
+        is_nested: bool,
+        timeout: Duration,
+    ) -> Result<Option<Self>, DbError> {
+        let keys = || set.keys.iter().copied();
+        let turnstiles =
+            select(keys().map(|key| call("advisory_xact_lock", key.turnstile(), false)));
+        let markers = keys().flat_map(|key| [key.low_marker(), key.high_marker()]);
+        let markers = select(markers.map(|marker| call("advisory_lock", marker, true)));
+        let families = join(keys().map(|key| format!("'{}'", key.family())), ", ");
+        let tickets = keys().map(|key| {
+            format!("pg_advisory_lock('{}'::int8 + drawn)", key.member(set.mode(key) as u32))
         });
-        let ticket = |&key: &Key| (key, key.member(drawn + claim.want(key) as u32));
-        Ok(Self {
-            tickets: claim.keys.iter().map(ticket).collect(),
-            ahead: ahead.collect(),
+        let draw = format!(
+            "{turnstiles}; {markers}; \
+             SELECT drawn, earlier, {} FROM (\
+               SELECT COALESCE(max(objid::int8) / {TICKET_STEP} * {TICKET_STEP} + {TICKET_STEP}, \
+                               {FIRST_TICKET}) AS drawn, \
+                      string_agg(classid || ':' || objid, ' ' ORDER BY objid) AS earlier \
+               FROM {LOCKS} WHERE classid IN ({families}) AND objid >= {FIRST_TICKET} AND objsubid = 1 \
+                 AND locktype = 'advisory' AND mode = 'ExclusiveLock' AND {THIS_DATABASE}) queue",
+            join(tickets, ", ")
+        );
+        let Some(answer) = backend.optional(&draw, timeout)? else {
+            backend.query("SELECT pg_advisory_unlock_all()")?;
+            return Ok(None);
+        };
+
+        let drawn: u32 = answer.get("drawn")?;
+        let earlier = answer.text("earlier").unwrap_or_default().split(' ').filter_map(|word| {
+            let (family, number) = word.split_once(':')?;
+            Some(Key::from_columns(family.parse().ok()?, number.parse().ok()?, 1))
+        });
+        let wanted: Vec<_> = keys().map(|key| (key, set.mode(key))).collect();
+        Ok(Some(Self {
+            tickets: wanted
+                .iter()
+                .map(|&(key, mode)| (key, key.member(drawn + mode as u32)))
+                .collect(),
+            line: Line::new(Moment::now(), &wanted, earlier.collect()),
             listening: false,
-            pause: POLL,
+            is_nested,
             next_look: Moment::now(),
-            last_moved: Moment::now(),
-            free_since: None,
-        })
+        }))
     }
 
     pub fn is_our_turn(&self) -> bool {
-        self.ahead.is_empty()
-    }
-
-    pub fn place(&self) -> usize {
-        let drawn = |ticket: &Key| ticket.columns().1 / TICKET_STEP;
-        1 + self.ahead.chunk_by(|left, right| drawn(left) == drawn(right)).count()
-    }
-
-    /// A waiter that leaves announces its ticket.
-    pub fn hear(&mut self, payload: &str) {
-        let left = payload.parse().ok().map(Key::Single);
-        self.forget(|ticket| Some(ticket) == left);
+        self.line.ahead().is_empty()
     }
 
     /// Catches up with the line, if it is time to. `longest_pause` keeps the session alive.
     pub fn advance(
         &mut self,
         backend: &mut Backend,
-        claim: &Claim,
+        set: &LockSet,
         longest_pause: Duration,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), DbError> {
         if !self.next_look.has_passed() {
             return Ok(());
         }
-        let moved = self.look(backend, claim)?;
-        if !self.listening && self.ahead.len() <= LISTENING {
-            backend.send(&sql::listen(claim))?;
+        let moved = self.look(backend, set)?;
+        if !self.listening && self.line.is_near_front() {
+            backend.query(&join(
+                set.keys.iter().map(|key| format!("LISTEN {}", key.channel())),
+                "; ",
+            ))?;
             self.listening = true;
             // Whoever left a moment ago was not heard.
-            self.look(backend, claim)?;
+            self.look(backend, set)?;
         }
-        let soonest_turn = QUICKEST_TURN * self.ahead.len().saturating_sub(LISTENING / 2) as u32;
-        self.pause = match (self.listening, moved) {
-            (true, _) => POLL,
-            (false, true) => soonest_turn,
-            (false, false) => (self.pause * 3 / 2).min(POLL).max(soonest_turn),
-        };
-        self.next_look = Moment::after(self.pause.min(longest_pause));
+        self.next_look = Moment::after(self.line.next_pause(moved).min(longest_pause));
         Ok(())
     }
 
-    fn look(&mut self, backend: &mut Backend, claim: &Claim) -> Result<bool, Trouble> {
-        if self.ahead.is_empty() {
+    fn look(&mut self, backend: &mut Backend, set: &LockSet) -> Result<bool, DbError> {
+        let Some(&first) = self.line.ahead().first() else {
             return Ok(false);
-        }
-        // Testing the keys can cost the first in line its try, so it waits for cause.
-        let suspicious = self.last_moved.elapsed() > STALL;
-        let keys: &[Key] = if suspicious { &claim.keys } else { &[] };
-        let row = backend.row(&sql::look_ahead(&self.ahead, LISTENING + 1, keys))?;
-        let words = text(&row, 0).unwrap_or_default().split(' ');
+        };
+        let first_could_go = match self.line.is_stalled(Moment::now()) {
+            true => self.could_go(first, set),
+            false => "false".into(),
+        };
+        let answer = backend.query(&format!(
+            "SELECT array_to_string(ARRAY(SELECT ticket FROM unnest('{{{}}}'::int8[]) ticket \
+               WHERE CASE WHEN pg_try_advisory_lock_shared(ticket) \
+               THEN NOT pg_advisory_unlock_shared(ticket) ELSE true END LIMIT {}), ' ') AS present, \
+             {first_could_go} AS first_could_go",
+            join(self.line.ahead().iter().map(Key::to_string), ","),
+            LISTENING + 1
+        ))?;
+        let words = answer.text("present").unwrap_or_default().split(' ');
         let present: Vec<Key> =
             words.filter_map(|word| word.parse().ok().map(Key::Single)).collect();
-        // The server stopped looking at the last that it returned.
-        let mut to_find = LISTENING + 1;
-        let moved = self.forget(|ticket| {
-            let gone = to_find > 0 && !present.contains(&ticket);
-            to_find = to_find.saturating_sub(usize::from(!gone));
-            gone
+        Ok(self.line.on_look(Moment::now(), &present, answer.is_true("first_could_go")))
+    }
+
+    /// An expression for whether we could take the lock, and the holder of `ticket` its part of it.
+    /// A nested pglock does not wait for the latter, which could be waiting for it in turn.
+    fn could_go(&self, ticket: Key, set: &LockSet) -> String {
+        let wants_all = |key: &&Key| {
+            ticket.number_under(**key).map(LockMode::of_ticket) == Some(LockMode::Exclusive)
+        };
+        let theirs = set.keys.iter().find(wants_all).filter(|_| set.shared && !self.is_nested);
+        join(
+            [sql::is_available(set)].into_iter().chain(theirs.map(|&key| sql::is_free(key, false))),
+            " AND ",
+        )
+    }
+
+    /// Closing would free the tickets too, but would not wake the next in line.
+    pub fn leave(self, backend: &mut Backend) -> Result<(), DbError> {
+        let give_back = self.tickets.iter().flat_map(|&(key, ticket)| {
+            [unlock(ticket, false), unlock(key.high_marker(), true), unlock(key.low_marker(), true)]
         });
-
-        if moved || !suspicious || !is_true(&row, 1) {
-            self.free_since = None;
-        } else if self.free_since.get_or_insert_with(Moment::now).elapsed() > STALL {
-            self.ahead.remove(0);
-            self.free_since = None;
-        }
-        Ok(moved)
-    }
-
-    fn forget(&mut self, mut gone: impl FnMut(Key) -> bool) -> bool {
-        let before = self.ahead.len();
-        self.ahead.retain(|&ticket| !gone(ticket));
-        let moved = self.ahead.len() < before;
-        if moved {
-            self.last_moved = Moment::now();
-        }
-        moved
-    }
-
-    pub fn leave(self, backend: &mut Backend) -> Result<(), Trouble> {
-        backend.send(&sql::leave_queue(&self.tickets)).map(drop)
+        let tell = self
+            .tickets
+            .iter()
+            .map(|&(key, ticket)| sql::wake_waiters(key, &format!("'{ticket}'")));
+        let transaction =
+            if backend.in_transaction() { Transaction::Renew } else { Transaction::AsIs };
+        backend.commit_notifying(
+            &format!("UNLISTEN *; {}", select(give_back.chain(tell))),
+            transaction,
+        )
     }
 }

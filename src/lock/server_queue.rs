@@ -3,68 +3,118 @@
 //! Closing the connection would leave the backend queued, so a second thread stands by to cancel
 //! the query. It does so in SQL: the `postgres` crate's cancel request can crash PgBouncer 1.18.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::thread;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use super::bid::{Bid, Halt};
-use super::notice::Notice;
-use super::queue::POLL;
-use super::sql::{self, Manner};
-use crate::clock::Moment;
-use crate::connect::Fault;
+use postgres::error::SqlState;
+
+use super::attempt::{AcquireError, Attempt, Win};
+use super::backend::Transaction;
+use super::line::POLL;
+use super::sql::AcquireMode;
+use super::worker::{Command, Message, Port, Progress};
+use crate::model::blocker::Blocker;
+use crate::model::time::Moment;
+use crate::pg::{DbErrorKind, Endpoint};
 use crate::sys;
 
-pub fn wait(
-    bid: &mut Bid<'_>,
-    bell: BorrowedFd<'_>,
-    notice: &mut Notice,
-) -> Result<Option<u32>, Halt> {
-    let obstacle = bid.obstacle(false)?;
-    match bid.backend.pooled {
-        true => bid.backend.pinned(&sql::notice_dead_client(true))?,
-        false => bid.backend.row(&sql::select([sql::notice_dead_client(false)]))?,
-    };
-    let (login, cancel) = (bid.backend.link.login.clone(), sql::cancel(bid.backend.pid));
-    let patience = bid.request.patience;
-    let (done, is_done) = UnixStream::pair().map_err(|error| Fault::Declined.because(error))?;
+/// What the second thread needs.
+struct Canceller {
+    port: Arc<Port>,
+    endpoint: Endpoint,
+    backend: i32,
+    blocker: Option<Box<Blocker>>,
+    /// Readable once the query has ended.
+    query_ended: UnixStream,
+}
 
-    let stand_by = move || {
-        let halt = loop {
-            let pause = Moment::after(POLL).capped(patience.deadline()).remaining();
-            let ready = sys::wait_readable(&[is_done.as_fd(), bell], Some(pause));
-            if ready.contains(&is_done.as_raw_fd()) {
-                return None;
-            } else if ready.contains(&bell.as_raw_fd()) {
-                break Halt::Told;
-            } else if patience.is_spent() {
-                break Halt::Busy(obstacle);
-            }
-            let Ok(()) =
-                notice.show_if_due(None, |_| Ok::<_, std::convert::Infallible>(obstacle.clone()));
-        };
-        // A cancel that overtakes the query is lost, so it is repeated.
+pub fn wait(attempt: &mut Attempt<'_>, port: &Arc<Port>) -> Result<Win, AcquireError> {
+    let blocker = attempt.blocker()?;
+    let (backend, wait) = (&mut attempt.backend, attempt.request.wait);
+    let is_local = backend.needs_transaction();
+    // The server's own timeout needs no second connection. It takes at most 24 days.
+    let limit = wait
+        .deadline()
+        .map_or(0, |deadline| deadline.remaining().as_millis().clamp(1, i32::MAX as u128));
+    backend.run(
+        // The first has a blocked backend notice a killed client, on servers that can.
+        &format!(
+            "SELECT CASE WHEN current_setting('server_version_num')::int >= 140000 AND version() ~ 'linux' \
+             THEN set_config('client_connection_check_interval', '1000', {is_local}) END, \
+             set_config('statement_timeout', '{limit}', {is_local})"
+        ),
+        if is_local { Transaction::Open } else { Transaction::AsIs },
+    )?;
+
+    let failed =
+        |error| DbErrorKind::Refused.because(format_args!("cannot start a thread: {error}"));
+    let (query, query_ended) = UnixStream::pair().map_err(failed)?;
+    let canceller = Canceller {
+        port: Arc::clone(port),
+        endpoint: backend.connection.endpoint.clone(),
+        backend: backend.pid,
+        blocker: blocker.clone(),
+        query_ended,
+    };
+    let (result, cancelled) = mpsc::channel();
+    sys::spawn_thread("cancel", move || _ = result.send(canceller.run())).map_err(failed)?;
+    backend.timeout = None;
+    let taken = attempt.take(AcquireMode::Block);
+    attempt.backend.resume_timeout();
+    drop(query);
+
+    match taken {
+        _ if cancelled.recv() == Ok(true) => Err(AcquireError::Cancelled),
+        Err(error) if error.is(&SqlState::QUERY_CANCELED) && wait.is_over(Moment::after(POLL)) => {
+            Err(attempt.busy(blocker))
+        }
+        Ok(Some(win)) => {
+            // The lease counts from a send, and that one was long ago.
+            attempt
+                .backend
+                .query(&format!("SELECT set_config('statement_timeout', '0', {is_local})"))?;
+            Ok(win)
+        }
+        Ok(None) => Err(DbErrorKind::Declined
+            .because("another client left the lock on the pooled backend")
+            .into()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+impl Canceller {
+    /// Returns whether the wait was cancelled.
+    fn run(self) -> bool {
         loop {
-            let _ = login.ask(&cancel, Duration::from_secs(1));
-            if !sys::wait_readable(&[is_done.as_fd()], Some(POLL)).is_empty() {
-                return Some(halt);
+            match self.port.next_command() {
+                Some(Command::Describe) => self.port.send(Message::Progress(Progress {
+                    position: None,
+                    location: self.endpoint.location.clone(),
+                    blocker: self.blocker.clone(),
+                })),
+                Some(command) if command.is_cancellation() => break,
+                Some(_) => {}
+                None if self.has_ended(Duration::ZERO) => return false,
+                None => {
+                    drop(sys::wait_readable(&[self.query_ended.as_fd(), self.port.as_fd()], None))
+                }
             }
         }
-    };
-    let timeout = bid.backend.timeout.take();
-    let (taken, halt) = thread::scope(|threads| {
-        let standing_by = threads.spawn(stand_by);
-        let taken = bid.take(Manner::Block);
-        drop(done);
-        (taken, standing_by.join().ok().flatten())
-    });
-    bid.backend.timeout = timeout;
-    if let Some(halt) = halt {
-        return Err(halt);
+        // A role's own `SET role` would cost it the right. A cancel that overtakes the query is lost,
+        // so it is repeated.
+        let cancel =
+            format!("SET LOCAL role = none; SELECT pg_catalog.pg_cancel_backend({})", self.backend);
+        loop {
+            let _ = self.endpoint.query_once(&cancel, Duration::from_secs(1));
+            if self.has_ended(POLL) {
+                return true;
+            }
+        }
     }
-    let slot = taken?;
-    // The lease counts from a send, and that one was long ago.
-    bid.backend.row(sql::BACKEND_PID)?;
-    Ok(slot)
+
+    fn has_ended(&self, timeout: Duration) -> bool {
+        !sys::wait_readable(&[self.query_ended.as_fd()], Some(timeout)).is_empty()
+    }
 }

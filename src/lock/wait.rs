@@ -1,200 +1,298 @@
-//! Getting the lock: the first try, the ways of waiting, and reconnecting in between.
+//! Waiting for the lock on one connection.
 //!
 //! A waiter blocked in a query holds a snapshot, and the holder's pg_repack or concurrent index
 //! build would wait for that snapshot for ever. So unless told otherwise, a waiter is idle.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::backend::is_true;
-use super::bid::{Bid, Halt};
-use super::held::Held;
-use super::notice::Notice;
-use super::queue::{POLL, Queue};
-use super::sql::{self, Manner};
-use super::{Patience, Request, nest, server_queue};
-use crate::clock::Moment;
-use crate::connect::{Trouble, Wake};
-use crate::{say, sys};
+use super::attempt::{AcquireError, Attempt, Try, Win};
+use super::line::{POLL, STALL};
+use super::nest::{self, Borrowing};
+use super::predecessor::PredecessorWatch;
+use super::queue::Queue;
+use super::sql::{self, AcquireMode};
+use super::worker::{Command, Message, Port, Progress};
+use super::{capacity, server_queue};
+use crate::model::blocker::Blocker;
+use crate::model::event::Predecessor;
+use crate::model::key::Key;
+use crate::model::notice::Notice;
+use crate::model::time::Moment;
+use crate::pg::{DbError, Wake};
 
-const SHORTEST_BACKOFF: Duration = Duration::from_millis(100);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
-const LONGEST_ABSENCE: Duration = Duration::from_secs(1);
+/// How long drawing a ticket may take before we wait without one.
+const JOIN_TIMEOUT: Duration = Duration::from_secs(4);
+/// Reading `pg_locks` is too costly to do for each redraw of the progress line.
+const DESCRIPTION_LIFETIME: Duration = Duration::from_secs(3);
 
-pub struct Waiter<'a> {
-    request: &'a Request,
-    bell: BorrowedFd<'a>,
-    notice: Notice,
-    /// Until a server has been reached, a failure is final.
-    reached: bool,
-    complaint: Option<String>,
-    backoff: Duration,
+/// What outlasts a connection.
+pub struct Wait<'a> {
+    pub port: &'a Arc<Port>,
     /// Whether the pooler takes its backend away from an idle client, once that is known.
     pooler_shares: Option<bool>,
-    absence: Duration,
+    /// Since when the lock has been free for us, and left to a waiter that came first.
+    available_since: Option<Moment>,
+    description: Option<Description>,
+    /// Whether a description was asked for, and has not been given yet.
+    owes_description: bool,
+    began: Moment,
+    next_outer_look: Moment,
+    told_of_scarcity: bool,
 }
 
-impl<'a> Waiter<'a> {
-    /// `resuming` says that an earlier session of this process has used the server.
-    pub fn new(request: &'a Request, bell: BorrowedFd<'a>, resuming: bool) -> Self {
+struct Description {
+    position: Option<usize>,
+    blocker: Option<Box<Blocker>>,
+    made_at: Moment,
+}
+
+pub enum Waited {
+    Won(Win, Predecessor),
+    Borrowed,
+    /// The connection is better left to others for a while.
+    Reconnect,
+}
+
+impl<'a> Wait<'a> {
+    pub fn new(port: &'a Arc<Port>) -> Self {
+        let began = Moment::now();
         Self {
-            request,
-            bell,
-            notice: Notice::new(request.conflict_status),
-            reached: resuming,
-            complaint: None,
-            backoff: SHORTEST_BACKOFF,
+            port,
             pooler_shares: None,
-            absence: POLL,
+            available_since: None,
+            description: None,
+            owes_description: false,
+            began,
+            next_outer_look: began,
+            told_of_scarcity: false,
         }
     }
 
-    pub fn acquire(mut self) -> Result<Held<'a>, Halt> {
+    pub fn run(&mut self, attempt: &mut Attempt<'_>) -> Result<Waited, AcquireError> {
         loop {
-            let pause = match self.connect_and_wait() {
-                Ok(Some(held)) => return Ok(held),
-                Ok(None) => {
-                    self.absence = (self.absence * 5 / 4).min(LONGEST_ABSENCE);
-                    self.absence
+            match self.look_for_outer_holders(attempt)? {
+                Borrowing::Nothing => {}
+                Borrowing::Some => {
+                    attempt.leave_queue()?;
+                    attempt.has_tried = false;
                 }
-                Err(Halt::Trouble(trouble)) => self.back_off(trouble)?,
-                Err(halt) => return Err(halt),
-            };
-            let until = Moment::after(pause).capped(self.request.patience.deadline());
-            while !until.has_passed() {
-                if !sys::wait_readable(&[self.bell], Some(until.remaining())).is_empty() {
-                    return Err(Halt::Told);
+                Borrowing::NotYet => {
+                    self.sleep(Moment::after(POLL / 4))?;
+                    continue;
                 }
             }
-        }
-    }
-
-    fn back_off(&mut self, trouble: Trouble) -> Result<Duration, Halt> {
-        let patience = self.request.patience;
-        let first_may_wait = patience == Patience::Follower && trouble.fault.may_pass();
-        if patience.is_spent() || (!self.reached && !first_may_wait) {
-            return Err(trouble.into());
-        }
-        if self.complaint.as_ref() != Some(&trouble.text) {
-            say::warn(format_args!("{trouble}; trying again"));
-            self.complaint = Some(trouble.text);
-        }
-        let pause = self.backoff;
-        self.backoff = (pause * 2).min(LONGEST_BACKOFF);
-        Ok(pause)
-    }
-
-    /// `None` means that the connection was given up for a while, to be of use to others.
-    fn connect_and_wait(&mut self) -> Result<Option<Held<'a>>, Halt> {
-        let (mut bid, first_try) = Bid::open(self.request)?;
-        let place = bid.backend.link.login.place.clone();
-        self.reached = true;
-        let outcome = first_try.map_or_else(|| self.wait(&mut bid), |slot| Ok(Some(slot)));
-        let held = match outcome {
-            Ok(slot) => slot.map(|slot| Held::new(bid, slot)).transpose().map_err(Halt::from),
-            Err(halt) => {
-                if let Some(queue) = bid.queue.filter(|_| !matches!(halt, Halt::Trouble(_))) {
-                    // Closing would free the tickets too, but would not wake the next in line.
-                    let _ = queue.leave(&mut bid.backend);
-                }
-                Err(halt)
+            if attempt.set.is_empty() {
+                return Ok(Waited::Borrowed);
             }
-        };
-        held.map_err(|halt| match halt {
-            Halt::Trouble(trouble) => {
-                let key = &self.request.keys[0];
-                let trouble =
-                    trouble.fault.because(format_args!("cannot get {key} in {place}: {trouble}"));
-                if trouble.fault.may_pass() {
-                    trouble.into()
-                } else {
-                    Halt::Refused(trouble.into())
-                }
-            }
-            other => other,
-        })
-    }
-
-    fn wait(&mut self, bid: &mut Bid<'_>) -> Result<Option<u32>, Halt> {
-        let has_tried = bid.backend.in_transaction;
-        if has_tried {
-            bid.backend.end_transaction()?;
-        }
-        bid.borrowed = nest::borrow(&mut bid.backend, &mut bid.claim, bid.keys[0])?;
-        if (!has_tried || !bid.borrowed.lenders.is_empty())
-            && let Some(slot) = bid.take(Manner::Polite)?
-        {
-            return Ok(Some(slot));
-        }
-        if self.request.patience.is_spent() {
-            return bid.try_now()?.map(Some).map_err(Halt::Busy);
-        }
-        if self.request.server_queue {
-            server_queue::wait(bid, self.bell, &mut self.notice)
-        } else if bid.backend.pooled || bid.claim.keys.is_empty() {
-            self.poll(bid)
-        } else {
-            self.queue(bid).map(Some)
-        }
-    }
-
-    fn queue(&mut self, bid: &mut Bid<'_>) -> Result<u32, Halt> {
-        let mut queue = Queue::join(&mut bid.backend, &bid.claim)?;
-        say::step(format_args!("joined the line as #{}", queue.place()));
-        let mut take_turn = || loop {
-            queue.advance(&mut bid.backend, &bid.claim, self.request.lease.keepalive)?;
-            if queue.is_our_turn()
-                && let Some(slot) = bid.take(Manner::Try)?
+            if !std::mem::replace(&mut attempt.has_tried, true)
+                && let Some(win) = attempt.take(AcquireMode::IfNoWaiters)?
             {
-                return Ok(slot);
+                return Ok(Waited::Won(win, Predecessor::Gone));
             }
-            if let Wake::Notified(payload) = self.idle(bid, Some(queue.place()), queue.next_look)? {
-                queue.hear(&payload);
+            if let Some(waited) = self.wait_in_turn(attempt)? {
+                return Ok(waited);
             }
+        }
+    }
+
+    /// Each way of waiting returns `None` when an outer holder has turned up.
+    fn wait_in_turn(&mut self, attempt: &mut Attempt<'_>) -> Result<Option<Waited>, AcquireError> {
+        let request = attempt.request;
+        if request.wait.is_over(Moment::now()) {
+            return match attempt.try_now(false)? {
+                Try::Won(win) => Ok(Some(Waited::Won(win, Predecessor::Gone))),
+                Try::Lost(blocker) => Err(attempt.busy(blocker)),
+            };
+        }
+        if attempt.queue.is_some() {
+            return self.wait_in_queue(attempt);
+        }
+        if !attempt.backend.server.pooled
+            && let Some(timeout) = attempt.diagnostic_timeout()
+            && capacity::is_scarce(&mut attempt.backend, timeout)?
+        {
+            if !std::mem::replace(&mut self.told_of_scarcity, true) {
+                self.port.notify(Notice::FewConnectionsLeft);
+            }
+            return self.poll(attempt, false);
+        }
+        if request.server_queue {
+            // A blocked backend would be granted the key before a holder that is taking it back.
+            let unwanted =
+                format!("SELECT {} AS unwanted", sql::nobody_reclaims(&attempt.set.keys));
+            while !attempt.backend.query(&unwanted)?.is_true("unwanted") {
+                self.idle(attempt, Moment::after(POLL.min(request.lease.keepalive)))?;
+            }
+            return Ok(Some(Waited::Won(
+                server_queue::wait(attempt, self.port)?,
+                Predecessor::Unknown,
+            )));
+        }
+        if attempt.backend.server.pooled {
+            // In session mode even an idle waiter uses up a backend, which the holder's job may need.
+            let may_stay = match self.pooler_shares {
+                Some(known) => known,
+                None => *self.pooler_shares.insert(pooler_shares(attempt)?),
+            };
+            return self.poll(attempt, may_stay);
+        }
+        if !attempt.set.keys.is_empty() {
+            let timeout =
+                Moment::after(JOIN_TIMEOUT).capped(request.wait.deadline()).remaining().max(POLL);
+            attempt.queue = Queue::join(
+                &mut attempt.backend,
+                &attempt.set,
+                attempt.borrowed.is_nested,
+                timeout,
+            )?;
+        }
+        let Some(queue) = &attempt.queue else {
+            return self.poll(attempt, true);
         };
-        let outcome = take_turn();
-        bid.queue = Some(queue);
-        outcome
+        self.port.notify(Notice::Queued { position: queue.line.position() });
+        self.wait_in_queue(attempt)
+    }
+
+    fn wait_in_queue(&mut self, attempt: &mut Attempt<'_>) -> Result<Option<Waited>, AcquireError> {
+        let mut watch =
+            PredecessorWatch::new(attempt.queue.as_ref().is_some_and(Queue::is_our_turn));
+        while let Some(queue) = &mut attempt.queue {
+            queue.advance(&mut attempt.backend, &attempt.set, attempt.request.lease.keepalive)?;
+            let next_look = queue.next_look;
+            if queue.is_our_turn() {
+                match attempt.take(AcquireMode::Try)? {
+                    Some(win) => return Ok(Some(Waited::Won(win, watch.predecessor(attempt)?))),
+                    None => watch.on_failed_try(attempt)?,
+                }
+            }
+            if let Wake::Notified(notification) = self.idle(attempt, next_look)? {
+                watch.on_notification(&notification);
+                if let (Some(queue), Ok(ticket)) =
+                    (&mut attempt.queue, notification.payload.parse())
+                {
+                    queue.line.on_left(Moment::now(), Key::Single(ticket));
+                }
+            } else if self.has_outer_holder_appeared(attempt) {
+                break;
+            }
+        }
+        Ok(None)
     }
 
     /// Waits with no state on the server, as a client of a pooler must.
-    fn poll(&mut self, bid: &mut Bid<'_>) -> Result<Option<u32>, Halt> {
-        // In session mode even an idle waiter uses up a backend, which the holder's job may need.
-        let may_stay = match self.pooler_shares {
-            Some(known) => known,
-            None => *self.pooler_shares.insert(!bid.backend.pooled || bid.backend.pooler_shares()?),
-        };
+    fn poll(
+        &mut self,
+        attempt: &mut Attempt<'_>,
+        may_stay: bool,
+    ) -> Result<Option<Waited>, AcquireError> {
         loop {
-            if is_true(&bid.backend.row(&sql::peek(&bid.claim))?, 0)
-                && let Ok(slot) = bid.try_now()?
-            {
-                return Ok(Some(slot));
+            let sql = format!("SELECT {} AS available", sql::is_available(&attempt.set));
+            if attempt.backend.query(&sql)?.is_true("available") {
+                let waited = self.available_since.get_or_insert_with(Moment::now).elapsed();
+                if let Try::Won(win) =
+                    attempt.try_now(attempt.borrowed.is_nested && waited > 2 * STALL)?
+                {
+                    return Ok(Some(Waited::Won(win, Predecessor::Gone)));
+                }
+            } else {
+                self.available_since = None;
             }
             let pause =
-                if may_stay { POLL.min(self.request.lease.keepalive) } else { Duration::ZERO };
-            self.idle(bid, None, Moment::after(pause))?;
+                if may_stay { POLL.min(attempt.request.lease.keepalive) } else { Duration::ZERO };
+            self.idle(attempt, Moment::after(pause))?;
             if !may_stay {
+                return Ok(Some(Waited::Reconnect));
+            }
+            if self.has_outer_holder_appeared(attempt) {
                 return Ok(None);
             }
         }
     }
 
-    fn idle(
-        &mut self,
-        bid: &mut Bid<'_>,
-        place: Option<usize>,
-        until: Moment,
-    ) -> Result<Wake, Halt> {
-        (self.complaint, self.backoff) = (None, SHORTEST_BACKOFF);
-        let request = self.request;
-        if request.patience.is_spent() {
-            return Err(Halt::Busy(bid.obstacle(false)?));
+    fn look_for_outer_holders(&mut self, attempt: &mut Attempt<'_>) -> Result<Borrowing, DbError> {
+        self.schedule_outer_look(attempt);
+        nest::borrow(attempt)
+    }
+
+    fn has_outer_holder_appeared(&mut self, attempt: &Attempt<'_>) -> bool {
+        if !self.next_outer_look.has_passed() {
+            return false;
         }
-        self.notice.show_if_due(place, |short| bid.obstacle(short))?;
-        let until = until.capped(request.patience.deadline()).capped(self.notice.due);
-        match bid.backend.link.idle(self.bell, until)? {
-            Wake::Rung => Err(Halt::Told),
-            wake => Ok(wake),
+        self.schedule_outer_look(attempt);
+        nest::has_new_offer(attempt)
+    }
+
+    fn schedule_outer_look(&mut self, attempt: &Attempt<'_>) {
+        let pause = match attempt.request.nesting.may_appear {
+            true => POLL,
+            false => self.began.elapsed().clamp(Duration::from_secs(3), Duration::from_secs(60)),
+        };
+        self.next_outer_look = Moment::after(pause);
+    }
+
+    fn idle(&mut self, attempt: &mut Attempt<'_>, until: Moment) -> Result<Wake, AcquireError> {
+        let wait = attempt.request.wait;
+        loop {
+            if wait.is_over(Moment::now()) {
+                let blocker = attempt.blocker()?;
+                return Err(attempt.busy(blocker));
+            }
+            self.sleep(Moment::now())?;
+            if std::mem::take(&mut self.owes_description) {
+                self.describe(attempt)?;
+            }
+            match attempt
+                .backend
+                .connection
+                .idle(self.port.as_fd(), until.capped(wait.deadline()))?
+            {
+                Wake::Interrupted => {}
+                wake => return Ok(wake),
+            }
         }
     }
+
+    /// Takes commands until it is time, without using a connection.
+    pub fn sleep(&mut self, until: Moment) -> Result<(), AcquireError> {
+        while let Some(command) = self.port.await_command(Some(until)) {
+            match command {
+                Command::Describe => self.owes_description = true,
+                command if command.is_cancellation() => return Err(AcquireError::Cancelled),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn describe(&mut self, attempt: &mut Attempt<'_>) -> Result<(), DbError> {
+        let position = attempt.queue.as_ref().map(|queue| queue.line.position());
+        let is_fresh = |it: &Description| {
+            it.position == position && it.made_at.elapsed() < DESCRIPTION_LIFETIME
+        };
+        let blocker = match self.description.take().filter(is_fresh) {
+            Some(fresh) => self.description.insert(fresh),
+            None => self.description.insert(Description {
+                position,
+                blocker: attempt.blocker()?,
+                made_at: Moment::now(),
+            }),
+        }
+        .blocker
+        .clone();
+        let location = attempt.backend.location().to_owned();
+        self.port.send(Message::Progress(Progress { position, location, blocker }));
+        Ok(())
+    }
+}
+
+/// Whether the pooler takes its backend away from an idle client. Only then can two clients meet on
+/// one backend, or one client on two. A wrong "no" costs only a login for each poll.
+fn pooler_shares(attempt: &mut Attempt<'_>) -> Result<bool, DbError> {
+    let (ours, backend) = (attempt.backend.pid, &mut attempt.backend);
+    let sql = "SELECT pg_catalog.pg_backend_pid() AS backend";
+    let theirs = backend.connection.endpoint.query_once(sql, Duration::from_millis(250));
+    backend.query("")?;
+    Ok(theirs.is_ok_and(|theirs| theirs.optional("backend") == Some(ours)) || backend.pid != ours)
 }

@@ -1,39 +1,64 @@
-//! What macOS can do of `linux.rs`. With no list of descendants, callers use the process group.
+//! What macOS can do of `linux/`. With no list of descendants, callers use the process group.
 
-use std::ffi::OsString;
+use std::ffi::{CStr, OsString};
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use nix::sys::socket::{getsockopt, sockopt};
+use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, getsockopt, socket, sockopt};
 use nix::time::ClockId;
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgrp, tcgetpgrp};
 
-use super::{Launch, Peer, Process};
+use super::{Launch, Peer, Process, TcpSocket, UnixSocket};
 
 /// On macOS this is the clock that counts sleep.
 pub const CLOCK: ClockId = ClockId::CLOCK_MONOTONIC;
-pub const ADOPTS_ORPHANS: bool = false;
+pub const HAS_SUBREAPER: bool = false;
+pub const TCP_KEEPALIVE_IDLE: i32 = libc::TCP_KEEPALIVE;
+/// Where the system's root certificates are, which openssl-probe does not know.
+pub const ROOT_BUNDLES: [&str; 1] = ["/etc/ssl/cert.pem"];
 
-pub fn adopt_orphans() -> nix::Result<()> {
+pub fn extra_signals() -> impl Iterator<Item = i32> {
+    [libc::SIGINFO].into_iter()
+}
+
+pub fn real_time_signals() -> std::ops::Range<i32> {
+    0..0
+}
+
+pub fn become_subreaper() -> nix::Result<()> {
     Ok(())
 }
 
-pub fn spawn(argv: &[OsString], variables: &[(&str, String)], launch: Launch) -> io::Result<Pid> {
+pub fn spawn(
+    argv: &[OsString],
+    variables: &[(&str, Option<String>)],
+    launch: Launch,
+) -> io::Result<Pid> {
     let mut command = Command::new(&argv[0]);
-    command.args(&argv[1..]).envs(variables.iter().cloned());
+    command.args(&argv[1..]);
+    for (name, value) in variables {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
     // SAFETY: `apply` makes only async-signal-safe system calls, and does not allocate.
     unsafe { command.pre_exec(move || Ok(launch.apply()?)) };
     Ok(Pid::from_raw(command.spawn()?.id() as i32))
 }
 
+/// The kernel names a sender even for Ctrl-C, so the signal's details say nothing. While we are in
+/// the terminal's foreground group, a signal that has a key is taken to come from that key.
 pub fn sent_by_terminal(signal: &libc::siginfo_t) -> bool {
-    signal.si_pid == 0
+    let terminal = std::fs::File::open("/dev/tty");
+    signal.si_signo != libc::SIGHUP
+        && terminal.is_ok_and(|terminal| tcgetpgrp(terminal) == Ok(getpgrp()))
 }
 
 pub fn kill_owner_on_hangup(_socket: BorrowedFd<'_>) -> nix::Result<()> {
@@ -41,17 +66,17 @@ pub fn kill_owner_on_hangup(_socket: BorrowedFd<'_>) -> nix::Result<()> {
 }
 
 /// There are no POSIX timers, which leaves the caller's own poll timeout.
-pub struct Alarm;
+pub struct WakeTimer;
 
-impl Alarm {
+impl WakeTimer {
     pub fn new() -> nix::Result<Self> {
         Ok(Self)
     }
 
-    pub fn set(&mut self, _delay: Duration) {}
+    pub fn set(&mut self, _delay: Option<Duration>) {}
 }
 
-pub fn retransmit_briskly(_socket: BorrowedFd<'_>, _give_up_after: Duration) {}
+pub fn limit_retransmit_backoff(_socket: BorrowedFd<'_>, _give_up_after: Duration) {}
 
 pub fn process_file(_pid: Pid, _name: &str) -> Option<PathBuf> {
     None
@@ -72,8 +97,7 @@ pub fn process(pid: Pid) -> Option<Process> {
     bsd_info(pid).map(|info| Process {
         pid,
         parent: Pid::from_raw(info.pbi_ppid as i32),
-        group: Pid::from_raw(info.pbi_pgid as i32),
-        started: info.pbi_start_tvsec * 1_000_000 + info.pbi_start_tvusec,
+        started: Duration::from_micros(info.pbi_start_tvsec * 1_000_000 + info.pbi_start_tvusec),
         ended: info.pbi_status == libc::SZOMB,
     })
 }
@@ -103,19 +127,35 @@ pub fn peer(socket: BorrowedFd<'_>) -> nix::Result<Peer> {
     })
 }
 
+pub fn nonblocking_unix_socket() -> io::Result<OwnedFd> {
+    let socket = socket(AddressFamily::Unix, SockType::Stream, SockFlag::empty(), None)?;
+    fcntl(&socket, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
+    fcntl(&socket, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(socket)
+}
+
 /// A file that a killed pglock left behind only makes the next one pick another name.
-pub fn listen_locally(name: &str) -> io::Result<UnixListener> {
-    UnixListener::bind(local_path(name))
+pub fn control_address(name: &str) -> nix::Result<UnixAddr> {
+    UnixAddr::new(format!("/tmp/.pglock.{name}").as_str())
 }
 
-pub fn connect_locally(name: &str) -> io::Result<UnixStream> {
-    UnixStream::connect(local_path(name))
+pub fn children(_pid: Pid) -> Option<Vec<Pid>> {
+    None
 }
 
-pub fn stop_listening(name: &str) {
-    let _ = std::fs::remove_file(local_path(name));
+pub fn process_name(pid: Pid) -> Option<String> {
+    let name = bsd_info(pid)?.pbi_comm.map(|byte| byte as u8);
+    Some(CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into_owned())
 }
 
-fn local_path(name: &str) -> PathBuf {
-    format!("/tmp/.pglock.{name}").into()
+pub fn process_sockets(_pid: Pid) -> Vec<u64> {
+    Vec::new()
+}
+
+pub fn tcp_sockets() -> Vec<TcpSocket> {
+    Vec::new()
+}
+
+pub fn unix_socket(_inode: u64) -> Option<UnixSocket> {
+    None
 }

@@ -1,6 +1,7 @@
 //! Real servers, and the real binary run as a user would type it.
 
 pub mod certificates;
+pub mod impostor;
 pub mod pooler;
 pub mod process;
 pub mod relay;
@@ -12,6 +13,7 @@ use std::net::TcpListener;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
+pub use impostor::Impostor;
 pub use nix::sys::signal::Signal::*;
 pub use pooler::Pooler;
 pub use relay::Relay;

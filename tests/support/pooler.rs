@@ -1,4 +1,4 @@
-//! PgBouncer in front of a test's server. It is also the shell whose PG* variables point at it.
+//! PgBouncer in parent of a test's server. It is also the shell whose PG* variables point at it.
 
 use std::ops::Deref;
 

@@ -35,8 +35,8 @@ impl Process {
         Pid::from_raw(self.child.id() as i32)
     }
 
-    /// A pglock's keeper, once it has forked it.
-    pub fn keeper(&self) -> Option<Pid> {
+    /// A pglock's monitor, once it has forked it.
+    pub fn monitor(&self) -> Option<Pid> {
         let children =
             fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.pid())).ok()?;
         children.split_whitespace().last()?.parse().ok().map(Pid::from_raw)
@@ -50,8 +50,8 @@ impl Process {
         killpg(self.pid(), signal).unwrap();
     }
 
-    pub fn signal_keeper(&self, signal: Signal) {
-        kill(self.keeper().unwrap(), signal).unwrap();
+    pub fn signal_monitor(&self, signal: Signal) {
+        kill(self.monitor().unwrap(), signal).unwrap();
     }
 
     pub fn is_running(&mut self) -> bool {

@@ -82,6 +82,13 @@ impl Shell {
         shell
     }
 
+    /// The same variables in a new directory, for a second terminal.
+    pub fn in_subdirectory(&self) -> Self {
+        let shell = Self { dir: self.dir.join(unique().to_string()), ..self.clone() };
+        shell.write("alive", "");
+        shell
+    }
+
     pub fn without(&self, name: &str) -> Self {
         let mut shell = self.clone();
         shell.variables.retain(|(other, _)| other != name);

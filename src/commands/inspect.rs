@@ -1,0 +1,123 @@
+//! The modes that take no lock: `--list`, `--check` and `--print-key`.
+
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use anyhow::Context;
+use nix::unistd::Pid;
+
+use super::status::{self, Fatal};
+use super::{print, run};
+use crate::cli::{ConnectionOptions, LockOptions};
+use crate::lock::{self, Availability, Listing};
+use crate::model::event::Outcome;
+use crate::model::key::KeySpec;
+use crate::model::listing::{Entry, State};
+use crate::model::notice::Notice;
+use crate::model::time::Moment;
+use crate::pg::{DbError, Dial, Settings};
+use crate::report::messages::{self, Subject};
+use crate::report::{self, listing};
+use crate::sys::SingleThreaded;
+
+pub fn list(
+    key: Option<KeySpec>,
+    json: bool,
+    all: bool,
+    connection: &ConnectionOptions,
+    single_threaded: SingleThreaded,
+) -> Result<ExitStatus, Fatal> {
+    let Listing { database, location, entries } =
+        ask(connection, single_threaded, |dial| lock::list(dial, key.clone()))?;
+    let (shown, elsewhere): (Vec<Entry>, Vec<Entry>) =
+        entries.into_iter().partition(|entry| all || entry.database.as_ref() == Some(&database));
+    let status = match json {
+        true => print(listing::json(&shown).context("cannot write JSON")?),
+        false => print(listing::table(&shown, all)),
+    }?;
+    if shown.is_empty() && !json {
+        let what =
+            key.as_ref().map_or("no advisory locks".into(), |key| format!("nobody holds {key}"));
+        let scope = if all { "any database beside " } else { "" };
+        report::warn(format_args!("{what} in {scope}{location}"));
+    }
+    let held = elsewhere.iter().filter(|entry| entry.state == State::Held);
+    let mut databases: Vec<&str> = held.filter_map(|entry| entry.database.as_deref()).collect();
+    databases.dedup();
+    if let Some(key) = key.filter(|_| !databases.is_empty()) {
+        report::warn(format_args!(
+            "{key} is held in database {}, where it is another lock; see --list --all or --lock-db",
+            databases.join(" and ")
+        ));
+    }
+    Ok(status)
+}
+
+pub fn print_key(
+    spec: KeySpec,
+    connection: &ConnectionOptions,
+    single_threaded: SingleThreaded,
+) -> Result<ExitStatus, Fatal> {
+    let key = match spec.known() {
+        Some(key) => key,
+        None => ask(connection, single_threaded, |dial| lock::resolve(dial, spec.clone()))?,
+    };
+    print(format!("{key}\n"))
+}
+
+pub fn check(
+    options: &LockOptions,
+    connection: &ConnectionOptions,
+    single_threaded: SingleThreaded,
+) -> Result<ExitStatus, Fatal> {
+    let settings = connect_settings(connection, single_threaded)?;
+    let request = run::request(options, connection, settings, "pglock", Pid::this());
+    match retrying(connection, || lock::check(&request, &messages::show_connecting))? {
+        Availability::Free => Ok(status::code(0)),
+        Availability::Busy { location, blocker } => {
+            let subject = Subject::new(&options.keys, options.lease, options.busy_status != 0);
+            messages::show(
+                &subject,
+                &Notice::Busy { location, blocker: Some(blocker), timed_out: false },
+            );
+            Ok(status::of(Outcome::Busy, options.busy_status))
+        }
+    }
+}
+
+fn connect_settings(
+    connection: &ConnectionOptions,
+    single_threaded: SingleThreaded,
+) -> Result<Settings, Fatal> {
+    let settings = super::settings(connection, &single_threaded)?;
+    single_threaded.allow_threads();
+    Ok(settings)
+}
+
+fn ask<T>(
+    connection: &ConnectionOptions,
+    single_threaded: SingleThreaded,
+    question: impl Fn(Dial<'_>) -> Result<T, DbError>,
+) -> Result<T, Fatal> {
+    let settings = connect_settings(connection, single_threaded)?;
+    let application = run::application("pglock", Pid::this(), None);
+    Ok(retrying(connection, || {
+        question(Dial::new(&settings, &application, &messages::show_connecting))
+    })?)
+}
+
+/// `--connect-wait`.
+fn retrying<T>(
+    connection: &ConnectionOptions,
+    attempt: impl Fn() -> Result<T, DbError>,
+) -> Result<T, DbError> {
+    let until = Moment::after(connection.connect_wait.unwrap_or_default());
+    loop {
+        match attempt() {
+            Err(error) if error.kind.is_transient() && !until.has_passed() => {
+                std::thread::sleep(until.remaining().min(Duration::from_millis(250)));
+            }
+            result => return result,
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Running a command under the lock, or holding it for a script.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Context;
+use nix::unistd::Pid;
+
+use super::status::{self, Fatal};
+use crate::cli::{ConnectionOptions, LockOptions, RunOptions, WorkOptions};
+use crate::control;
+use crate::job::script::Script;
+use crate::job::tree::StopSignal;
+use crate::lock::{Nesting, Request};
+use crate::model::identity::{self, Keepalive};
+use crate::model::time::{Moment, WaitPolicy};
+use crate::pg::Settings;
+use crate::report::log::RunLog;
+use crate::report::{self, Verbosity};
+use crate::supervisor::{self, Command, Plan, Work};
+use crate::sys::{self, SingleThreaded};
+
+/// Enough for both processes, a second connection, and reading /proc.
+const DESCRIPTORS_NEEDED: usize = 40;
+
+pub fn run(
+    options: RunOptions,
+    connection: &ConnectionOptions,
+    single_threaded: SingleThreaded,
+) -> Result<ExitStatus, Fatal> {
+    let busy = options.lock.busy_status;
+    let mut log = options.log.clone().map(|file| RunLog {
+        file,
+        key: options.lock.keys[0].clone(),
+        database: None,
+    });
+    let result = plan(options, connection, &mut log, &single_threaded)
+        .and_then(|plan| Ok(supervisor::run(&plan, single_threaded)?));
+    if let (Err(fatal), Some(log)) = (&result, log) {
+        log.append(log.record(), fatal.outcome, status::of(fatal.outcome, busy));
+    }
+    result
+}
+
+fn plan(
+    options: RunOptions,
+    connection: &ConnectionOptions,
+    log: &mut Option<RunLog>,
+    single_threaded: &SingleThreaded,
+) -> Result<Plan, Fatal> {
+    sys::reserve_descriptors(DESCRIPTORS_NEEDED).with_context(|| {
+        format!("pglock needs {DESCRIPTORS_NEEDED} free file descriptors; raise ulimit -n")
+    })?;
+    let (work, program, pid) = match options.work {
+        WorkOptions::Hold { pid } => {
+            let script = Script::follow(pid).map_err(Fatal::usage)?;
+            let (name, pid) = (script.name.clone(), script.process.pid);
+            (Work::Script(script), name, pid)
+        }
+        WorkOptions::Command { mut argv, in_shell, wait_all, max_runtime } => {
+            if in_shell {
+                let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty());
+                argv.splice(0..0, [shell.unwrap_or_else(|| "/bin/sh".into()), "-c".into()]);
+            }
+            let name = program_name(&argv[0]);
+            (Work::Command(Command { argv, wait_all, max_runtime }), name, Pid::this())
+        }
+    };
+    let settings = super::settings(connection, single_threaded)?;
+    log.iter_mut().for_each(|log| log.database = Some(settings.dbname.clone()));
+    let mut request = request(&options.lock, connection, settings, &program, pid);
+    request.nesting.may_appear = matches!(work, Work::Script(_));
+    let busy = options.lock.busy_status;
+    Ok(Plan {
+        run_id: format!("{} {:?}", request.application, SystemTime::now()),
+        request: Arc::new(request),
+        work,
+        lock_delay: options.lock_delay,
+        min_hold: options.min_hold,
+        stop_signal: StopSignal(options.stop_signal),
+        log: log.clone(),
+        busy_is_news: busy != 0,
+        status_of: Box::new(move |outcome| status::of(outcome, busy)),
+    })
+}
+
+pub fn request(
+    options: &LockOptions,
+    connection: &ConnectionOptions,
+    settings: Settings,
+    program: &str,
+    pid: Pid,
+) -> Request {
+    // A name that an outer pglock gave its job is no name for our own connection.
+    let tag = env::var("PGLOCK_TAG").ok();
+    let name = settings.application_name.as_deref().filter(|&name| Some(name) != tag.as_deref());
+    let application = application(name.unwrap_or(program), pid, options.keys.first());
+    Request {
+        keepalive: Keepalive::new(options.message.as_deref(), &options.keys, &application),
+        application,
+        settings,
+        keys: options.keys.clone(),
+        sharing: options.sharing,
+        wait: match options.wait {
+            _ if options.leader => WaitPolicy::Leader,
+            Some(Duration::ZERO) => WaitPolicy::NoWait,
+            Some(wait) => WaitPolicy::Until(Moment::after(wait)),
+            None => WaitPolicy::Forever,
+        },
+        connect_until: connection.connect_wait.map(Moment::after),
+        lease: options.lease,
+        xact: options.xact,
+        server_queue: options.server_queue,
+        fence: options.fence,
+        tag_sessions: options.tag_sessions,
+        warns: report::verbosity() != Verbosity::Quiet,
+        nesting: Nesting {
+            find: control::outer_holders,
+            is_likely: env::var_os("PGLOCK_KEY").is_some(),
+            may_appear: false,
+        },
+    }
+}
+
+pub fn application(program: &str, pid: Pid, key: Option<&crate::model::key::KeySpec>) -> String {
+    let host = nix::unistd::gethostname().unwrap_or_default();
+    identity::application(program, &host.to_string_lossy(), pid.as_raw() as u32, key)
+}
+
+/// Every role can read this, and a mistyped command may be `PGPASSWORD=… psql` in one word.
+fn program_name(program: &OsString) -> String {
+    let program = program.to_string_lossy();
+    let first_word = program.split('=').next().unwrap_or_default();
+    let name = Path::new(first_word).file_name().unwrap_or_default();
+    name.to_string_lossy().split(' ').next().unwrap_or_default().to_owned()
+}

@@ -1,0 +1,69 @@
+//! The ways in which pglock ends.
+
+use std::fmt::Display;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use crate::model::event::{Failure, Outcome};
+use crate::pg::{DbError, DbErrorKind};
+use crate::report;
+
+pub fn code(code: u8) -> ExitStatus {
+    ExitStatus::from_raw(i32::from(code) << 8)
+}
+
+pub fn signal(number: i32) -> ExitStatus {
+    ExitStatus::from_raw(number)
+}
+
+/// `busy` is the status of `-E`.
+pub fn of(outcome: Outcome, busy: u8) -> ExitStatus {
+    code(match outcome {
+        Outcome::Ran(status) | Outcome::Stopped(status) => return status,
+        Outcome::Busy => busy,
+        Outcome::Failed(Failure::Usage) => 64,
+        Outcome::Failed(Failure::NoServer) => 69,
+        Outcome::Failed(Failure::Internal) => 70,
+        Outcome::Lost => 75,
+        Outcome::TimedOut => 124,
+        Outcome::Failed(Failure::CannotRun) => 126,
+        Outcome::Failed(Failure::NotFound) => 127,
+    })
+}
+
+/// An ending that owes the user an explanation.
+pub struct Fatal {
+    pub outcome: Outcome,
+    message: String,
+}
+
+impl Fatal {
+    pub fn new(outcome: Outcome, cause: impl Display) -> Self {
+        Self { outcome, message: format!("{cause:#}") }
+    }
+
+    pub fn usage(cause: impl Display) -> Self {
+        Self::new(Outcome::Failed(Failure::Usage), cause)
+    }
+
+    pub fn report(self) -> ExitStatus {
+        report::error(self.message);
+        of(self.outcome, 1)
+    }
+}
+
+/// An error that nobody gave a status is pglock's own.
+impl From<anyhow::Error> for Fatal {
+    fn from(error: anyhow::Error) -> Self {
+        Self::new(Outcome::Failed(Failure::Internal), error)
+    }
+}
+
+impl From<DbError> for Fatal {
+    fn from(error: DbError) -> Self {
+        match error.kind {
+            DbErrorKind::Settings => Self::usage(error),
+            _ => Self::new(Outcome::Failed(Failure::NoServer), error),
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! How a pglock finds the ones that it runs under, for nesting and for `-u`.
+//!
+//! A holder listens on a local socket named after the process whose descendants the lock covers.
+//! Ancestry, unlike a variable, cannot be copied to a process outside the job.
+//!
+//! The protocol is shared between versions. The holder sends one line of JSON, `[relation, info]`.
+//! A client may then send `u`, and gets `f` once the lock is free.
+
+mod client;
+mod server;
+
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+pub use client::{Holder, holders_for, outer_holders};
+pub use server::ControlSocket;
+
+/// How many locks one script can have under `--hold` at a time.
+const MAX_HOLDS: usize = 32;
+const UNLOCK: &[u8] = b"u";
+const FREED: &[u8] = b"f";
+
+/// What the client is to the holder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Relation {
+    /// Under the process that the lock covers.
+    Inside,
+    /// Under the one that took the lock for another, with `--pid`.
+    Caller,
+    SameUser,
+}
+
+fn addresses(pid: Pid) -> impl Iterator<Item = nix::sys::socket::UnixAddr> {
+    (0..MAX_HOLDS)
+        .filter_map(move |number| crate::sys::control_address(&format!("{pid}.{number}")).ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::lock_info::LockInfo;
+
+    #[test]
+    fn format_1_is_read_and_written() {
+        let line = concat!(
+            r#"["Inside",{"holdings":[{"key":{"Pair":[100,-42]},"backend":7,"application":"a"}],"#,
+            r#""shared":true,"slot":[{"Single":5},2],"token":9,"hold":{"typed":["5"],"place":"d@h:1"}}]"#
+        );
+        let read: (Relation, LockInfo) = serde_json::from_str(line).unwrap();
+        assert_eq!(serde_json::to_string(&read).unwrap(), line);
+        assert_eq!((UNLOCK, FREED, MAX_HOLDS), (&b"u"[..], &b"f"[..], 32));
+    }
+}

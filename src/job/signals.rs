@@ -1,0 +1,102 @@
+//! Catching signals, and remembering how they stood so that the command gets them back.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+
+use libc::{
+    SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGIO, SIGPIPE, SIGPROF, SIGQUIT, SIGURG, SIGUSR1,
+    SIGUSR2, SIGVTALRM, SIGWINCH,
+};
+use nix::sys::signal::{SigSet, SigmaskHow};
+use signal_hook::iterator::backend::SignalDelivery;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+use crate::model::signal::{Origin, Received, TERMINATING};
+use crate::sys;
+
+/// These only wake the event loop.
+const WAKING: [i32; 2] = [SIGCHLD, SIGCONT];
+
+/// What both processes catch.
+fn common() -> impl Iterator<Item = i32> + Clone {
+    TERMINATING.into_iter().chain([SIGUSR1, SIGUSR2]).chain(WAKING)
+}
+
+/// The other signals that daemons use. The parent relays them, and the monitor keeps them blocked.
+fn rare() -> impl Iterator<Item = i32> {
+    [SIGWINCH, SIGALRM, SIGVTALRM, SIGPROF, SIGURG, SIGIO].into_iter().chain(sys::extra_signals())
+}
+
+/// The signal state that pglock was started with.
+#[derive(Clone)]
+pub struct Inherited {
+    /// The signals whose handling the monitor changes, and whether each was ignored.
+    pub dispositions: Vec<(i32, bool)>,
+    pub mask: SigSet,
+}
+
+impl Inherited {
+    /// Notes the state and blocks the signals, so that none is missed until they are caught.
+    pub fn block() -> nix::Result<Self> {
+        let changed = common().chain([SIGPIPE]);
+        Ok(Self {
+            mask: sys::signal_set(common().chain(rare()))
+                .thread_swap_mask(SigmaskHow::SIG_BLOCK)?,
+            dispositions: changed.map(|signal| (signal, sys::was_ignored(signal))).collect(),
+        })
+    }
+
+    pub fn ignored(&self) -> Vec<i32> {
+        let changed = self.dispositions.iter().filter(|(_, ignored)| *ignored);
+        changed
+            .map(|(signal, _)| *signal)
+            .chain(rare().filter(|&it| sys::was_ignored(it)))
+            .collect()
+    }
+}
+
+pub struct Signals {
+    delivery: SignalDelivery<UnixStream, WithRawSiginfo>,
+    had_terminal: bool,
+}
+
+impl Signals {
+    pub fn catch_common() -> io::Result<Self> {
+        Self::catch(&common().collect::<Vec<_>>())
+    }
+
+    pub fn catch_all() -> io::Result<Self> {
+        Self::catch(&common().chain(rare()).collect::<Vec<_>>())
+    }
+
+    fn catch(signals: &[i32]) -> io::Result<Self> {
+        let (read, write) = UnixStream::pair()?;
+        let delivery = SignalDelivery::with_pipe(read, write, WithRawSiginfo, signals)?;
+        sys::signal_set(signals.iter().copied()).thread_unblock()?;
+        Ok(Self { delivery, had_terminal: has_terminal() })
+    }
+
+    /// The signals meant for the job that have come since the last call.
+    pub fn take(&mut self) -> Vec<Received> {
+        let for_the_job = self.delivery.pending().filter(|info| !WAKING.contains(&info.si_signo));
+        let origin = |info: &libc::siginfo_t| match info.si_signo {
+            SIGINT | SIGQUIT | SIGHUP | SIGWINCH if sys::sent_by_terminal(info) => Origin::Terminal,
+            // A shell passes its terminal's hang-up on to its jobs.
+            SIGHUP if self.had_terminal && !has_terminal() => Origin::HangUp,
+            _ => Origin::Process,
+        };
+        for_the_job.map(|info| Received { number: info.si_signo, origin: origin(&info) }).collect()
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.delivery.get_read().as_fd()
+    }
+}
+
+pub fn has_terminal() -> bool {
+    File::open("/dev/tty").is_ok()
+}

@@ -1,0 +1,71 @@
+//! Skipping the start delay of `--survive` after a clean release.
+//!
+//! An exclusive holder whose job has ended knows that no job runs under the key. Its release names
+//! one waiter, with the server's time. Everybody else has to hold the key for the whole delay first,
+//! so if that waiter wins within half of it, no job can have started in between.
+
+use std::time::Duration;
+
+use super::attempt::Attempt;
+use super::inspect::{self, Whom};
+use super::sql::NOW;
+use crate::model::key::Key;
+use crate::model::listing::State;
+use crate::model::time::Moment;
+use crate::pg::{DbError, Notification};
+
+pub struct HandOver {
+    pub channel: String,
+    backend: i32,
+    /// In seconds since 1970, on the server's clock.
+    released_at: f64,
+    heard_at: Moment,
+}
+
+/// For each of our keys that has a waiter, the expression for a payload that names the first one.
+/// It has to be evaluated while the key is still held.
+pub fn payloads(
+    attempt: &mut Attempt<'_>,
+    timeout: Duration,
+) -> Result<Vec<(Key, String)>, DbError> {
+    let keys = if attempt.set.shared { &[][..] } else { &attempt.set.keys };
+    let entries = inspect::on_keys(&mut attempt.backend, keys, Whom::Contenders, timeout)?
+        .unwrap_or_default();
+    let payload = |&key: &Key| {
+        let first = entries
+            .iter()
+            .find(|entry| entry.key == key && matches!(entry.state, State::Queued(_)))?;
+        Some((key, format!("'next {} ' || {NOW}", first.backend?)))
+    };
+    Ok(keys.iter().filter_map(payload).collect())
+}
+
+impl HandOver {
+    pub fn parse(notification: &Notification) -> Option<Self> {
+        let (backend, time) = notification.payload.strip_prefix("next ")?.split_once(' ')?;
+        Some(Self {
+            channel: notification.channel.clone(),
+            backend: backend.parse().ok()?,
+            released_at: time.parse().ok()?,
+            heard_at: Moment::now(),
+        })
+    }
+
+    /// Whether every key that the attempt has just won was handed over to it, recently enough by
+    /// both the server's clock and ours.
+    pub fn cover(hand_overs: &[Self], attempt: &mut Attempt<'_>) -> Result<bool, DbError> {
+        let Some(limit) = attempt.request.lease.survive else {
+            return Ok(false);
+        };
+        let ours = |key: &Key| {
+            let is_ours =
+                |it: &&Self| (it.backend, &it.channel) == (attempt.backend.pid, &key.channel());
+            hand_overs.iter().find(is_ours).filter(|it| it.heard_at.elapsed() < limit)
+        };
+        let Some(ours) = attempt.set.keys.iter().map(ours).collect::<Option<Vec<_>>>() else {
+            return Ok(false);
+        };
+        let now: f64 = attempt.backend.query(&format!("SELECT {NOW} AS now"))?.get("now")?;
+        Ok(ours.iter().all(|it| (0.0..limit.as_secs_f64()).contains(&(now - it.released_at))))
+    }
+}

@@ -1,0 +1,227 @@
+//! Lock keys, and what users type to mean them.
+//!
+//! Hosts on different versions must exclude each other, so no mapping in this module may change.
+
+pub mod derived;
+pub mod tools;
+
+use std::fmt;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+const LONGEST: usize = 4096;
+
+/// An advisory lock's key. PostgreSQL keeps the two kinds in separate spaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Key {
+    Single(i64),
+    Pair(i32, i32),
+}
+
+impl Key {
+    pub fn named(name: &str) -> Self {
+        Self::Single(i64::from_be_bytes(sha256_prefix(name.as_bytes())))
+    }
+
+    /// The key behind the `classid`, `objid` and `objsubid` of `pg_locks`.
+    pub fn from_columns(high: u32, low: u32, kind: u8) -> Self {
+        match kind {
+            1 => Self::Single((i64::from(high) << 32) | i64::from(low)),
+            _ => Self::Pair(high as i32, low as i32),
+        }
+    }
+
+    pub fn columns(self) -> (u32, u32, u8) {
+        match self {
+            Self::Single(key) => ((key >> 32) as u32, key as u32, 1),
+            Self::Pair(high, low) => (high as u32, low as u32, 2),
+        }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Single(key) => write!(f, "{key}"),
+            Self::Pair(high, low) => write!(f, "{high},{low}"),
+        }
+    }
+}
+
+/// A key as it was typed.
+#[derive(Clone, Debug)]
+pub struct KeySpec {
+    pub source: Source,
+    /// The text, unless it was a number or a pair.
+    pub name: Option<String>,
+}
+
+/// Where a key's number comes from.
+#[derive(Clone, Debug)]
+pub enum Source {
+    Known(Key),
+    /// A function of the database's name, as the server gives it, and of a schema.
+    Database(fn(&str, &str) -> Key, String),
+    /// The server's `hashtext` of this text.
+    Hashtext(String),
+    /// The server's `hashtextextended` of this text, with seed 0.
+    HashtextExtended(String),
+}
+
+impl KeySpec {
+    pub fn parse(text: &str) -> Result<Self> {
+        // A key read from a file that Windows saved may begin with a byte order mark.
+        let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+        ensure!(!text.is_empty(), "the key is empty");
+        ensure!(text.len() <= LONGEST, "a key can be at most {LONGEST} bytes long");
+        let number = |key| Self { source: Source::Known(key), name: None };
+        if let Some(key) = integer(text) {
+            return Ok(number(Key::Single(within(key, text, "a 64-bit")?)));
+        }
+        if let Some((high, low)) = text.split_once(',')
+            && let (Some(high), Some(low)) = (integer(high.trim()), integer(low.trim()))
+        {
+            let half = |half| within(half, text, "each half of a pair is a 32-bit");
+            return Ok(number(Key::Pair(half(high)?, half(low)?)));
+        }
+        let source = match text.strip_prefix('@') {
+            Some(tool) => tools::parse(tool)?,
+            None if text.contains(char::is_alphabetic) || is_uuid(text) => {
+                Source::Known(Key::named(text))
+            }
+            None => bail!(
+                "key '{text}' is not a whole number, a pair such as 100,42, or a name with a letter"
+            ),
+        };
+        Ok(Self { source, name: Some(text.to_owned()) })
+    }
+
+    /// The key, if it takes no server to tell.
+    pub fn known(&self) -> Option<Key> {
+        match self.source {
+            Source::Known(key) => Some(key),
+            _ => None,
+        }
+    }
+
+    /// The same for every way of typing a key, as far as that can be told without a server.
+    pub fn canonical(&self) -> String {
+        self.known().map_or_else(|| self.to_string(), |key| key.to_string())
+    }
+}
+
+impl fmt::Display for KeySpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.name, self.known()) {
+            (None, Some(key)) => key.fmt(f),
+            (name, _) => f.write_str(name.as_deref().unwrap_or_default()),
+        }
+    }
+}
+
+/// Reads decimal or hexadecimal. A number too long for the result comes back as its limit.
+pub fn integer(text: &str) -> Option<i128> {
+    let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
+    let (digits, radix) = match unsigned.split_at_checked(2) {
+        Some(("0x" | "0X", digits)) => (digits, 16),
+        _ => (unsigned, 10),
+    };
+    if digits.is_empty() || !digits.chars().all(|digit| digit.is_digit(radix)) {
+        return None;
+    }
+    let size = i128::from_str_radix(digits, radix).unwrap_or(i128::MAX);
+    Some(if text.starts_with('-') { -size } else { size })
+}
+
+fn within<T: TryFrom<i128>>(number: i128, text: &str, width: &str) -> Result<T> {
+    T::try_from(number).map_err(|_| anyhow!("key {text} is out of range: {width} signed integer"))
+}
+
+/// One UUID in a few million has no letter, and is a name all the same.
+fn is_uuid(text: &str) -> bool {
+    text.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+        && text.chars().all(|c| c == '-' || c.is_ascii_hexdigit())
+}
+
+pub(super) fn sha256_prefix<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    let digest = Sha256::digest(bytes);
+    std::array::from_fn(|index| digest[index])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(text: &str) -> Key {
+        KeySpec::parse(text).unwrap().known().unwrap()
+    }
+
+    #[test]
+    fn vectors() {
+        for (text, expected) in [
+            ("12345", "12345"),
+            ("-5", "-5"),
+            ("+007", "7"),
+            ("0x2a", "42"),
+            ("-0X2A", "-42"),
+            ("-9223372036854775808", "-9223372036854775808"),
+            ("100, 0x2a", "100,42"),
+            ("-2147483648,2147483647", "-2147483648,2147483647"),
+            ("nightly-report", "7440995589958059143"),
+            ("\u{feff} nightly-report\r\n", "7440995589958059143"),
+            ("abc", "-5010229573455851542"),
+        ] {
+            assert_eq!(key(text).to_string(), expected, "{text:?}");
+        }
+        let uuid = "12345678-1234-1234-1234-123456789012";
+        assert_eq!(key(uuid), Key::named(uuid));
+    }
+
+    #[test]
+    fn near_numbers_are_refused_not_hashed() {
+        for text in [
+            "",
+            " \n",
+            "1.5",
+            "1,2,3",
+            "1 2",
+            "1,",
+            "--5",
+            "9223372036854775808",
+            "0xffffffffffffffff",
+            "0xfffffffffffffffffffffffffffffffffffffff",
+            "2147483648,0",
+            "0,0x80000000",
+        ] {
+            assert!(KeySpec::parse(text).is_err(), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn any_key_survives_printing_and_pg_locks() {
+        let mut random = fastrand::Rng::with_seed(4);
+        for _ in 0..5000 {
+            let single = Key::Single(random.i64(..) >> random.u32(..64));
+            for original in [single, Key::Pair(random.i32(..), random.i32(..))] {
+                assert_eq!(key(&format!(" {original}\r\n")), original);
+                let (high, low, kind) = original.columns();
+                assert_eq!(Key::from_columns(high, low, kind), original);
+            }
+        }
+    }
+
+    #[test]
+    fn any_accepted_text_prints_as_the_same_key() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let alphabet: Vec<char> = "0019xXa-+,. @:é\t".chars().collect();
+        for _ in 0..20_000 {
+            let text: String =
+                (0..random.usize(..8)).map(|_| alphabet[random.usize(..alphabet.len())]).collect();
+            if let Ok(spec) = KeySpec::parse(&text) {
+                assert_eq!(Some(key(&spec.to_string())), spec.known(), "{text:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Everything that there is to tell the user around a job. `report` puts it into words.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::blocker::Blocker;
+use super::event::LossReason;
+use super::listing::Entry;
+
+#[derive(Clone, Debug)]
+pub enum Notice {
+    // Connecting.
+    Connected {
+        location: String,
+    },
+    PasswordFileIgnored(PathBuf),
+    Retrying(String),
+    /// Why there will be no lock.
+    Error(String),
+    PooledLeader,
+
+    // Waiting.
+    Queued {
+        position: usize,
+    },
+    FewConnectionsLeft,
+    Busy {
+        location: String,
+        blocker: Option<Box<Blocker>>,
+        timed_out: bool,
+    },
+    NoAnswerInTime,
+    FollowedProcessEnded,
+    Delaying(Duration),
+    GivingBack,
+    LostBeforeStart {
+        reason: LossReason,
+        waiting_again: bool,
+    },
+
+    // Holding.
+    Locked,
+    CommandEnded(std::process::ExitStatus),
+    /// Another client is blocked on one of our keys.
+    Blocking(Box<Entry>),
+    ConnectionLost(LossReason),
+    /// `survived` says that the job runs on.
+    Reclaimed {
+        survived: bool,
+    },
+    Lost(LossReason),
+    LostWhileStopping(LossReason),
+    LostAfterJob(LossReason),
+    /// After a loss, another client got the lock before we could take it back.
+    TakenBy(Option<Box<Entry>>),
+    GivingUpHold {
+        signal: i32,
+    },
+    MaxRuntimeReached(Duration),
+    SurvivesKill,
+    JobStopped,
+
+    // The job's sessions.
+    SessionsEnded {
+        count: usize,
+        earlier: bool,
+    },
+    SessionsDenied {
+        backends: Vec<i32>,
+        earlier: bool,
+    },
+    SessionsUnidentified,
+    SessionsAbandoned,
+
+    Released,
+    ReleaseUnconfirmed(Option<String>),
+}

@@ -1,0 +1,78 @@
+//! Other people's text, made fit for a terminal or for SQL.
+
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+/// Spells out control and text-direction characters.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        if is_control(character) {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+pub fn is_control(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Hides the password of a connection string that was typed where none belongs.
+pub fn without_password(text: &str) -> String {
+    let in_url = text.find(":/").and_then(|scheme| {
+        let colon = scheme + 2 + text[scheme + 2..].find(':')?;
+        Some(colon + 1..text.rfind('@').filter(|&at| at > colon)?)
+    });
+    let mut text = text.to_owned();
+    if let Some(password) = in_url {
+        text.replace_range(password, "***");
+    }
+    if let Some(keyword) = text.to_ascii_lowercase().find("password=") {
+        text.replace_range(keyword + "password=".len().., "***");
+    }
+    text
+}
+
+/// A literal that means the same whatever `standard_conforming_strings` is.
+pub fn sql_literal(text: &str) -> String {
+    let prefix = if text.contains('\\') { "E" } else { "" };
+    format!("{prefix}'{}'", text.replace('\\', r"\\").replace('\'', "''"))
+}
+
+/// Cuts `text` to `width` columns, marking the cut.
+pub fn fit(text: &str, width: usize) -> String {
+    if text.width() <= width {
+        return text.to_owned();
+    }
+    let mut used = 1;
+    let kept = text.chars().take_while(|character| {
+        used += character.width().unwrap_or(0);
+        used <= width
+    });
+    kept.chain(['…']).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_spelled_out() {
+        assert_eq!(printable("é\x1b[2J\r\u{9b}"), r"é\u{1b}[2J\r\u{9b}");
+    }
+
+    #[test]
+    fn passwords_are_hidden() {
+        assert_eq!(without_password("x://u:p@s/s@h/d"), "x://u:***@h/d");
+        assert_eq!(without_password("user=u password='a b'"), "user=u password=***");
+        assert_eq!(without_password("x://u@h:1/d"), "x://u@h:1/d");
+    }
+
+    #[test]
+    fn wide_characters_count_twice() {
+        assert_eq!(fit("日本語です", 6), "日本…");
+        assert_eq!(fit("abc", 3), "abc");
+    }
+}

@@ -1,0 +1,50 @@
+//! Points in time, and how long to wait for a lock.
+
+use std::ops::Add;
+use std::time::Duration;
+
+/// The time since boot, on a clock that runs on during suspend, as the server's does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment(pub Duration);
+
+impl Moment {
+    /// Zero if `earlier` is in fact later.
+    pub fn since(self, earlier: Self) -> Duration {
+        self.0.saturating_sub(earlier.0)
+    }
+
+    /// This moment, or `limit` if there is one and it comes first.
+    pub fn capped(self, limit: Option<Self>) -> Self {
+        limit.map_or(self, |limit| limit.min(self))
+    }
+}
+
+impl Add<Duration> for Moment {
+    type Output = Self;
+
+    fn add(self, delay: Duration) -> Self {
+        Self(self.0 + delay)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WaitPolicy {
+    NoWait,
+    Until(Moment),
+    Forever,
+    /// For ever, also for a server that is not up yet, and again after losing the lock.
+    Leader,
+}
+
+impl WaitPolicy {
+    pub fn deadline(self) -> Option<Moment> {
+        match self {
+            Self::Until(deadline) => Some(deadline),
+            _ => None,
+        }
+    }
+
+    pub fn is_over(self, now: Moment) -> bool {
+        self == Self::NoWait || self.deadline().is_some_and(|deadline| deadline <= now)
+    }
+}

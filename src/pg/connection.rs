@@ -1,0 +1,203 @@
+//! One connection, with the two things that `postgres::Client` lacks: its socket, and deadlines.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use nix::sys::socket::{Shutdown, shutdown};
+use nix::unistd::Uid;
+use postgres::fallible_iterator::FallibleIterator;
+use postgres::{Client, Config, SimpleQueryMessage};
+use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
+
+use super::settings::user_name;
+use super::socket::{self, Address, Finder};
+use super::tls_stream::{Connector, Handshake};
+use super::{Answer, DbError, DbErrorKind, PasswordCommand, Row};
+use crate::model::time::Moment;
+use crate::sys;
+
+/// The crate's runtime and socket take this many, and it panics if it cannot have them.
+const DESCRIPTORS_NEEDED: usize = 6;
+const SIDE_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Connection {
+    client: Client,
+    socket: Socket,
+    pub endpoint: Endpoint,
+}
+
+/// Everything it takes to connect to one address in one way, and to do so again.
+#[derive(Clone)]
+pub struct Endpoint {
+    pub(super) config: Config,
+    pub(super) address: Address,
+    pub(super) handshake: Handshake,
+    pub(super) password_command: Option<Arc<PasswordCommand>>,
+    /// The user that the server must run as, for `requirepeer`.
+    pub(super) peer: Option<String>,
+    /// Its place in the list of hosts.
+    pub host_index: usize,
+    /// Database and host, for messages.
+    pub location: String,
+}
+
+pub struct Notification {
+    pub channel: String,
+    pub payload: String,
+}
+
+pub enum Wake {
+    Notified(Notification),
+    Interrupted,
+    Due,
+}
+
+/// A copy of the client's socket, and the runtime that runs whenever the client is waiting.
+#[derive(Clone)]
+struct Socket {
+    copy: Arc<OwnedFd>,
+    runtime: Handle,
+}
+
+impl Endpoint {
+    pub fn open(&self, deadline: Option<Moment>) -> Result<Connection, DbError> {
+        let mut config = self.config.clone();
+        let Some(command) = &self.password_command else {
+            return self.log_in(config, deadline);
+        };
+        let began = Moment::now();
+        let password = command.password()?;
+        config.password(&password.bytes);
+        let connection = self.log_in(config, deadline.map(|deadline| deadline + began.elapsed()));
+        if connection.as_ref().is_err_and(|error| error.kind == DbErrorKind::Unreachable) {
+            command.keep_unused(password);
+        }
+        connection
+    }
+
+    fn log_in(&self, mut config: Config, deadline: Option<Moment>) -> Result<Connection, DbError> {
+        sys::reserve_descriptors(DESCRIPTORS_NEEDED)
+            .map_err(|error| DbErrorKind::Declined.because(error))?;
+        if let Some(deadline) = deadline {
+            config.connect_timeout(deadline.remaining());
+        }
+        let (finder, _one_at_a_time) = Finder::prepare(&self.address, &mut config);
+        let found = Arc::new(OnceLock::new());
+        let connected = {
+            let (found, peer) = (Arc::clone(&found), self.peer.clone());
+            move || {
+                let copy = finder.find().ok_or_else(closed)?;
+                peer.iter().try_for_each(|user| require_peer(copy.as_fd(), user))?;
+                let socket = Socket { copy: Arc::new(copy), runtime: Handle::current() };
+                found.get_or_init(|| (socket.shut_down_at(deadline), socket));
+                Ok(())
+            }
+        };
+        let connector = Connector { connected, handshake: self.handshake.clone() };
+        let client = config.connect(connector).map_err(|error| explain(error, deadline))?;
+        let (timer, socket) = found.get().expect("a connected client has run its connector");
+        timer.iter().for_each(JoinHandle::abort);
+        Ok(Connection { client, socket: socket.clone(), endpoint: self.clone() })
+    }
+
+    /// Runs statements on a connection of their own.
+    pub fn query_once(&self, sql: &str, timeout: Duration) -> Result<Answer, DbError> {
+        self.open(Some(Moment::after(SIDE_CONNECT_TIMEOUT)))?
+            .query(sql, Some(Moment::after(timeout)))
+    }
+}
+
+impl Connection {
+    pub fn socket(&self) -> Arc<OwnedFd> {
+        Arc::clone(&self.socket.copy)
+    }
+
+    /// Our address and the server's, over TCP.
+    pub fn tcp_addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        let fd = self.socket.copy.as_raw_fd();
+        socket::tcp_local(fd).zip(socket::tcp_peer(fd))
+    }
+
+    /// Runs statements in one round trip. A missed deadline ends the connection.
+    pub fn query(&mut self, sql: &str, deadline: Option<Moment>) -> Result<Answer, DbError> {
+        let timer = self.socket.shut_down_at(deadline);
+        let messages = self.client.simple_query(sql);
+        timer.iter().for_each(JoinHandle::abort);
+        let messages = messages.map_err(|error| explain(error, deadline))?.into_iter();
+        let rows = messages.filter_map(|message| match message {
+            SimpleQueryMessage::Row(row) => Some(Row(row)),
+            _ => None,
+        });
+        Ok(Answer(rows.collect()))
+    }
+
+    /// Sleeps until a notification comes, `interrupt` is readable or it is time. The end of the
+    /// connection is an error, at once.
+    pub fn idle(&mut self, interrupt: BorrowedFd<'_>, until: Moment) -> Result<Wake, DbError> {
+        let mut readable = false;
+        loop {
+            if readable || !self.client.notifications().is_empty() {
+                // The untimed iterator would not let the runtime see that the socket is readable.
+                let moment = Duration::from_millis(1);
+                if let Some(it) = self.client.notifications().timeout_iter(moment).next()? {
+                    let (channel, payload) = (it.channel().to_owned(), it.payload().to_owned());
+                    return Ok(Wake::Notified(Notification { channel, payload }));
+                }
+            }
+            if self.client.is_closed() {
+                return Err(closed());
+            }
+            let ready =
+                sys::wait_readable(&[interrupt, self.socket.copy.as_fd()], Some(until.remaining()));
+            readable = ready.contains(&self.socket.copy.as_raw_fd());
+            if ready.contains(&interrupt.as_raw_fd()) {
+                return Ok(Wake::Interrupted);
+            }
+            if until.has_passed() {
+                return Ok(Wake::Due);
+            }
+        }
+    }
+}
+
+impl Drop for Connection {
+    /// The client sends a last message as it drops, and on a silent link it could wait for ever.
+    fn drop(&mut self) {
+        self.socket.shut_down_at(Some(Moment::after(Duration::from_secs(1))));
+    }
+}
+
+impl Socket {
+    fn shut_down_at(&self, deadline: Option<Moment>) -> Option<JoinHandle<()>> {
+        let (deadline, copy) = (deadline?, Arc::clone(&self.copy));
+        Some(self.runtime.spawn(async move {
+            tokio::time::sleep(deadline.remaining()).await;
+            let _ = shutdown(copy.as_raw_fd(), Shutdown::Both);
+        }))
+    }
+}
+
+fn closed() -> DbError {
+    DbErrorKind::Unreachable.because("connection closed")
+}
+
+fn require_peer(socket: BorrowedFd<'_>, user: &str) -> Result<(), DbError> {
+    match sys::peer(socket).ok().and_then(|peer| user_name(Uid::from_raw(peer.uid))) {
+        Some(actual) if actual == user => Ok(()),
+        actual => Err(DbErrorKind::Refused.because(format_args!(
+            "requirepeer is {user}, but the server runs as {}",
+            actual.as_deref().unwrap_or("an unknown user")
+        ))),
+    }
+}
+
+fn explain(error: postgres::Error, deadline: Option<Moment>) -> DbError {
+    if deadline.is_some_and(Moment::has_passed) {
+        DbErrorKind::Unreachable.because("timed out waiting for the server")
+    } else {
+        error.into()
+    }
+}

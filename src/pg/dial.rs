@@ -1,0 +1,217 @@
+//! Trying each host, each of its addresses, and with or without TLS, in libpq's order.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use postgres::Config;
+use postgres::config::{SslMode, SslNegotiation};
+use postgres::error::SqlState;
+
+use super::settings::{Host, Settings};
+use super::socket::Address;
+use super::syntax::SPILL_ADVICE;
+use super::tls::Mode;
+use super::tls_stream::Handshake;
+use super::{Connection, DbError, DbErrorKind, Endpoint, passfile};
+use crate::model::notice::Notice;
+use crate::model::time::Moment;
+
+/// Where to tell the user something.
+pub type Notify<'a> = &'a dyn Fn(Notice);
+
+#[derive(Clone, Copy)]
+pub struct Dial<'a> {
+    pub settings: &'a Settings,
+    pub application: &'a str,
+    /// One place in the list of hosts, instead of all in turn.
+    pub only_host: Option<usize>,
+    /// For each address.
+    pub timeout: Option<Duration>,
+    pub notify: Notify<'a>,
+}
+
+enum Route {
+    Unix(PathBuf),
+    Tcp(IpAddr),
+}
+
+impl<'a> Dial<'a> {
+    pub fn new(settings: &'a Settings, application: &'a str, notify: Notify<'a>) -> Self {
+        Self { settings, application, only_host: None, timeout: settings.connect_timeout, notify }
+    }
+
+    /// Connects to the first server that `start` accepts. The connect timeout covers `start`.
+    pub fn connect<T>(
+        self,
+        mut start: impl FnMut(Connection, Option<Moment>) -> Result<T, DbError>,
+    ) -> Result<T, DbError> {
+        let settings = self.settings;
+        let mut complaints = Vec::new();
+        let mut last = DbErrorKind::Unreachable.because("");
+        'hosts: for (index, host) in settings.hosts.iter().enumerate() {
+            if self.only_host.is_some_and(|only| only != index) {
+                continue;
+            }
+            if host.socket_directory().is_none() {
+                settings.tls.warm_up();
+            }
+            let routes = routes(host).unwrap_or_else(|error| {
+                complaints.push(format!("{host}: {error}"));
+                vec![]
+            });
+            for route in routes {
+                let mut deadline = self.timeout.map(Moment::after);
+                let connection = log_in(self, index, &route, deadline);
+                if settings.password_command.is_some() {
+                    // The command has a deadline of its own.
+                    deadline = self.timeout.map(Moment::after);
+                }
+                match connection.and_then(|connection| start(connection, deadline)) {
+                    Ok(started) => return Ok(started),
+                    Err(error) => {
+                        complaints.push(format!("{host}: {error}"));
+                        last = error;
+                    }
+                }
+                if last.kind != DbErrorKind::Unreachable {
+                    break 'hosts;
+                }
+            }
+        }
+        complaints.dedup();
+        Err(last.reworded(if settings.may_have_spilled {
+            format!("cannot use the database that the connection URI names; {SPILL_ADVICE}")
+        } else {
+            format!("cannot use database {} at {}", settings.dbname, complaints.join("; at "))
+        }))
+    }
+}
+
+fn routes(host: &Host) -> std::io::Result<Vec<Route>> {
+    Ok(match (host.socket_directory(), host.address) {
+        (Some(directory), _) => vec![Route::Unix(directory)],
+        (None, Some(address)) => vec![Route::Tcp(address)],
+        (None, None) => {
+            let addresses = (host.name.as_str(), host.port).to_socket_addrs()?;
+            addresses.map(|address| Route::Tcp(address.ip())).collect()
+        }
+    })
+}
+
+fn log_in(
+    dial: Dial<'_>,
+    host_index: usize,
+    route: &Route,
+    deadline: Option<Moment>,
+) -> Result<Connection, DbError> {
+    let Dial { settings, application, notify, .. } = dial;
+    let host = &settings.hosts[host_index];
+    let mut config = Config::new();
+    config.user(&settings.user).dbname(&settings.dbname).port(host.port);
+    config.application_name(application).channel_binding(settings.channel_binding);
+    match route {
+        Route::Unix(directory) => config.host_path(directory),
+        Route::Tcp(address) => config.host(&address.to_string()),
+    };
+    if let Some(options) = &settings.options {
+        config.options(options);
+    }
+    let password = password(settings, host, notify);
+    if let Some(password) = &password {
+        config.password(password);
+    }
+    let (first, second) = match (route, settings.tls.mode) {
+        (Route::Unix(_), _) | (_, Mode::Disable) => (SslMode::Disable, None),
+        (_, Mode::Allow) => (SslMode::Disable, Some(SslMode::Require)),
+        (_, Mode::Prefer) => (SslMode::Prefer, Some(SslMode::Disable)),
+        _ => (SslMode::Require, None),
+    };
+    if settings.tls.direct {
+        config.ssl_negotiation(SslNegotiation::Direct);
+    }
+
+    config.ssl_mode(first);
+
+    let mut endpoint = Endpoint {
+        config,
+        address: match route {
+            Route::Unix(directory) => Address::Unix(host.socket_in(directory)),
+            Route::Tcp(address) => Address::Tcp(SocketAddr::new(*address, host.port)),
+        },
+        password_command: settings.password_command.clone(),
+        host_index,
+        handshake: Handshake {
+            tls: settings.tls.clone(),
+            host: host.name.clone(),
+            begun: Arc::default(),
+        },
+        peer: settings.requirepeer.clone().filter(|_| matches!(route, Route::Unix(_))),
+        location: format!("{}@{host}", settings.dbname),
+    };
+    let opened = endpoint.open(deadline).or_else(|refusal| {
+        let (mode, other_way) = match (second, refusal.kind) {
+            (_, DbErrorKind::Settings) => return Err(refusal),
+            // It would be no different the other way, and a full server needs no more attempts.
+            _ if refusal.is(&SqlState::TOO_MANY_CONNECTIONS) => return Err(refusal),
+            (Some(mode @ SslMode::Disable), _) if endpoint.handshake.begun.load(Relaxed) => {
+                (mode, "without")
+            }
+            (Some(mode @ SslMode::Require), DbErrorKind::Refused | DbErrorKind::Declined) => {
+                (mode, "with")
+            }
+            _ => return Err(refusal),
+        };
+        endpoint.config.ssl_mode(mode);
+        endpoint.open(deadline).map_err(|again| match again.text == refusal.text {
+            true => again,
+            false => again.reworded(format_args!("{refusal}; and {other_way} TLS: {again}")),
+        })
+    });
+    let connection = opened.map_err(|error| advise(error, password.as_deref()))?;
+    notify(Notice::Connected { location: endpoint.location });
+    Ok(connection)
+}
+
+fn password(settings: &Settings, host: &Host, notify: Notify<'_>) -> Option<Vec<u8>> {
+    if settings.password_command.is_some() {
+        return None;
+    }
+    let from_file = || {
+        let (file, port) = (settings.passfile.as_ref()?, host.port.to_string());
+        let look_up = |dbname: &String| {
+            let names = host.passfile_names();
+            names.iter().find_map(|name| {
+                passfile::look_up(file, [name, &port, dbname, &settings.user], notify)
+            })
+        };
+        settings.job_dbname.iter().chain([&settings.dbname]).find_map(look_up)
+    };
+    settings.password.clone().map(String::into_bytes).or_else(from_file)
+}
+
+fn advise(error: DbError, password: Option<&[u8]>) -> DbError {
+    let advice = match password {
+        None if error.text.contains("password missing") => {
+            return DbErrorKind::Refused.because(
+                "it asks for a password, and pglock never prompts; set PGPASSWORD, or add a line \
+                 to ~/.pgpass with exactly this host, port, database and user, and no stray spaces",
+            );
+        }
+        Some(password)
+            if password.trim_ascii() != password && error.kind == DbErrorKind::Refused =>
+        {
+            "the password begins or ends with white space"
+        }
+        _ if error.is(&SqlState::INVALID_CATALOG_NAME) => {
+            "to guard a database that may not exist, lock in another with --lock-db"
+        }
+        _ if error.text.contains("(os error") => {
+            "check the host and port, and that the server is up"
+        }
+        _ => return error,
+    };
+    error.reworded(format_args!("{error}; {advice}"))
+}

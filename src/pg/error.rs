@@ -1,0 +1,102 @@
+//! What kept pglock from using a server.
+
+use std::error::Error as _;
+use std::fmt::{self, Display};
+
+use openssl::ssl;
+use postgres::error::{Severity, SqlState};
+
+use super::tls;
+
+/// PgBouncer gives every refusal the same code, so only its words tell the lasting ones.
+const POOLER_REFUSALS: [&str; 5] =
+    ["authentication failed", "Auth failed", "no such user", "no such database", "does not exist"];
+
+#[derive(Clone, Debug)]
+pub struct DbError {
+    pub kind: DbErrorKind,
+    pub text: String,
+    pub code: Option<SqlState>,
+    /// The server rejected one statement, and the connection is still usable.
+    pub is_rejection: bool,
+}
+
+/// Decides whether the next host is tried, and whether trying again later makes sense.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DbErrorKind {
+    /// Our own settings are wrong.
+    Settings,
+    /// The server said no, and will say so again.
+    Refused,
+    /// The server said no for now. As in libpq, that ends the host list.
+    Declined,
+    /// No primary answered there.
+    Unreachable,
+}
+
+impl DbErrorKind {
+    pub fn because(self, cause: impl Display) -> DbError {
+        DbError { kind: self, text: format!("{cause:#}"), code: None, is_rejection: false }
+    }
+
+    pub fn is_transient(self) -> bool {
+        matches!(self, Self::Declined | Self::Unreachable)
+    }
+}
+
+impl DbError {
+    pub fn is(&self, code: &SqlState) -> bool {
+        self.code.as_ref() == Some(code)
+    }
+
+    /// The same error in other words.
+    pub fn reworded(&self, text: impl Display) -> Self {
+        Self { text: text.to_string(), ..self.clone() }
+    }
+}
+
+impl From<postgres::Error> for DbError {
+    fn from(error: postgres::Error) -> Self {
+        let Some(reply) = error.as_db_error() else {
+            let Some(cause) = error.source() else {
+                return DbErrorKind::Unreachable.because(error);
+            };
+            return match (cause.downcast_ref::<Self>(), cause.downcast_ref::<std::io::Error>()) {
+                (Some(ours), _) => ours.clone(),
+                (_, Some(io)) => {
+                    match io.get_ref().and_then(|it| it.downcast_ref::<ssl::Error>()) {
+                        Some(ssl) => DbErrorKind::Unreachable.because(tls::explain(ssl)),
+                        None => DbErrorKind::Unreachable.because(io),
+                    }
+                }
+                _ => DbErrorKind::Refused.because(format_args!("{error}: {cause}")),
+            };
+        };
+        let kind = match reply.code().code().split_at_checked(2).unwrap_or_default() {
+            // Starting up or shutting down.
+            ("57", "P01" | "P02" | "P03") => DbErrorKind::Unreachable,
+            // Unsupported, bad data, bad login, no such database, no such object or privilege.
+            ("0A" | "22" | "28" | "3D" | "42", _) => DbErrorKind::Refused,
+            ("08", "P01")
+                if POOLER_REFUSALS.iter().any(|words| reply.message().contains(words)) =>
+            {
+                DbErrorKind::Refused
+            }
+            _ => DbErrorKind::Declined,
+        };
+        Self {
+            kind,
+            text: reply.message().to_owned(),
+            code: Some(reply.code().clone()),
+            is_rejection: reply.parsed_severity() == Some(Severity::Error),
+        }
+    }
+}
+
+impl Display for DbError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl std::error::Error for DbError {}

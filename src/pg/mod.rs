@@ -1,0 +1,24 @@
+//! Reaching the database that psql would reach with the same settings.
+
+mod connection;
+mod dial;
+mod error;
+mod parameters;
+mod passfile;
+mod password_command;
+mod rows;
+mod service;
+mod settings;
+mod socket;
+mod sources;
+mod syntax;
+mod tls;
+mod tls_stream;
+
+pub use connection::{Connection, Endpoint, Notification, Wake};
+pub use dial::{Dial, Notify};
+pub use error::{DbError, DbErrorKind};
+pub use password_command::PasswordCommand;
+pub use rows::{Answer, Row};
+pub use settings::{Access, Settings};
+pub use sources::{Flags, IgnoredUrl};

@@ -1,0 +1,155 @@
+//! Finding the socket of a `postgres::Client`, which the crate does not give out.
+//!
+//! The crate calls our code once, right after connecting. The socket is then looked for among the
+//! process's descriptors, by something that no other connection has at that moment:
+//!
+//! - For TCP, a keepalive time that is different for each attempt.
+//! - The crate sets no option on a Unix socket. So those connect one at a time, and each one that
+//!   has been found is marked with `SO_KEEPALIVE`, which has no effect there.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use libc::{IPPROTO_TCP, SO_KEEPALIVE, SOL_SOCKET};
+use nix::sys::socket::{SockaddrStorage, UnixAddr, getpeername};
+use postgres::Config;
+
+use crate::sys::{self, TCP_KEEPALIVE_IDLE};
+
+/// Only a wait inside the server's own queue is ever quiet for this long.
+const KEEPALIVE_IDLE_SECONDS: i32 = 120;
+
+#[derive(Clone)]
+pub enum Address {
+    /// The socket's file.
+    Unix(PathBuf),
+    Tcp(SocketAddr),
+}
+
+/// Recognises the socket of one attempt to connect.
+pub struct Finder {
+    address: Address,
+    keepalive_idle: i32,
+}
+
+impl Finder {
+    /// The guard has to be kept until the attempt has ended.
+    pub fn prepare(
+        address: &Address,
+        config: &mut Config,
+    ) -> (Self, Option<MutexGuard<'static, ()>>) {
+        static ATTEMPTS: AtomicU16 = AtomicU16::new(0);
+        static UNIX: Mutex<()> = Mutex::new(());
+        let keepalive_idle =
+            KEEPALIVE_IDLE_SECONDS + 1 + i32::from(ATTEMPTS.fetch_add(1, Relaxed) % 16384);
+        config.keepalives_idle(Duration::from_secs(keepalive_idle as u64));
+        let is_unix = matches!(address, Address::Unix(_));
+        let guard = is_unix.then(|| UNIX.lock().unwrap_or_else(PoisonError::into_inner));
+        (Self { address: address.clone(), keepalive_idle }, guard)
+    }
+
+    /// A copy of the socket, unless the server has closed it already.
+    pub fn find(&self) -> Option<OwnedFd> {
+        let socket = sys::find_descriptor(|fd| self.matches(fd))?;
+        let (level, name, value) = match self.address {
+            Address::Unix(_) => (SOL_SOCKET, SO_KEEPALIVE, 1),
+            Address::Tcp(_) => (IPPROTO_TCP, TCP_KEEPALIVE_IDLE, KEEPALIVE_IDLE_SECONDS),
+        };
+        sys::set_socket_option(socket.as_fd(), level, name, value).ok()?;
+        Some(socket)
+    }
+
+    fn matches(&self, fd: RawFd) -> bool {
+        match &self.address {
+            Address::Tcp(address) => {
+                sys::socket_option(fd, IPPROTO_TCP, TCP_KEEPALIVE_IDLE) == Some(self.keepalive_idle)
+                    && tcp_peer(fd).is_some_and(|peer| peer.port() == address.port())
+            }
+            Address::Unix(file) => {
+                sys::socket_option(fd, SOL_SOCKET, SO_KEEPALIVE) == Some(0)
+                    && getpeername::<UnixAddr>(fd).is_ok_and(|peer| leads_to(&peer, file))
+            }
+        }
+    }
+}
+
+/// The peer's name is the one that the server bound, which links and mounts can make differ from
+/// ours. An unnamed peer has no length on Linux, and a name of zeroes on macOS.
+fn leads_to(peer: &UnixAddr, file: &Path) -> bool {
+    let name = peer
+        .path()
+        .map_or_else(|| peer.to_string().into_bytes(), |it| it.as_os_str().as_bytes().to_vec());
+    let name = String::from_utf8_lossy(&name);
+    name.contains(".s.PGSQL.")
+        || peer.path().and_then(Path::file_name).is_some_and(|bound| {
+            file.canonicalize().is_ok_and(|target| target.file_name() == Some(bound))
+        })
+}
+
+pub fn tcp_peer(fd: RawFd) -> Option<SocketAddr> {
+    to_std(getpeername(fd).ok()?)
+}
+
+pub fn tcp_local(fd: RawFd) -> Option<SocketAddr> {
+    to_std(nix::sys::socket::getsockname(fd).ok()?)
+}
+
+fn to_std(address: SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = address.as_sockaddr_in().map(|it| SocketAddr::new(it.ip().into(), it.port()));
+    v4.or_else(|| {
+        address.as_sockaddr_in6().map(|it| SocketAddr::new(it.ip().to_canonical(), it.port()))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::os::fd::AsRawFd;
+    use std::os::unix::net::{UnixListener, UnixStream};
+
+    use super::*;
+
+    #[test]
+    fn each_of_several_tcp_attempts_finds_its_own_socket() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let attempts = [(); 3].map(|()| {
+            let mut config = Config::new();
+            let (finder, _) = Finder::prepare(&Address::Tcp(address), &mut config);
+            let stream = TcpStream::connect(address).unwrap();
+            let idle = config.get_keepalives_idle().as_secs() as i32;
+            sys::set_socket_option(stream.as_fd(), IPPROTO_TCP, TCP_KEEPALIVE_IDLE, idle).unwrap();
+            (finder, stream)
+        });
+        for (finder, stream) in attempts.iter().rev() {
+            assert_eq!(tcp_local(finder.find().unwrap().as_raw_fd()), stream.local_addr().ok());
+            assert!(finder.find().is_none());
+        }
+    }
+
+    #[test]
+    fn a_second_unix_connection_is_told_from_the_first() {
+        use std::io::{Read, Write};
+        let file = std::env::temp_dir().join(format!("pglock-{}.s.PGSQL.1", std::process::id()));
+        let listener = UnixListener::bind(&file).unwrap();
+        let _pair = UnixStream::pair().unwrap();
+        let mut open = Vec::new();
+        for byte in 0..3 {
+            let (finder, _guard) =
+                Finder::prepare(&Address::Unix(file.clone()), &mut Config::new());
+            open.push(UnixStream::connect(&file).unwrap());
+            let (mut accepted, mut received) = (listener.accept().unwrap().0, [9]);
+            UnixStream::from(finder.find().unwrap()).write_all(&[byte]).unwrap();
+            accepted.set_nonblocking(true).unwrap();
+            accepted.read_exact(&mut received).unwrap();
+            assert_eq!(received, [byte]);
+            open.push(accepted);
+        }
+        std::fs::remove_file(file).unwrap();
+    }
+}

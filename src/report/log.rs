@@ -1,0 +1,115 @@
+//! `--log`: one line of JSON for each run.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::sync::mpsc;
+use std::time::{Duration, SystemTime};
+
+use serde::Serialize;
+
+use crate::model::event::Outcome;
+use crate::model::key::{Key, KeySpec};
+use crate::model::text::without_password;
+use crate::model::time::Moment;
+use crate::sys;
+
+/// A file system that hangs must not keep pglock from ending.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct RunLog {
+    pub file: PathBuf,
+    pub key: KeySpec,
+    pub database: Option<String>,
+}
+
+/// What is known of one run so far.
+pub struct Record {
+    pub key: Option<Key>,
+    pub database: Option<String>,
+    began: Moment,
+    job_started: Option<Moment>,
+    job_ended: Option<Moment>,
+}
+
+/// The fields are documented, and scripts rely on them.
+#[derive(Serialize)]
+struct Line {
+    time: String,
+    host: String,
+    key: Option<String>,
+    name: Option<String>,
+    database: Option<String>,
+    outcome: &'static str,
+    status: i32,
+    waited_seconds: f64,
+    ran_seconds: Option<f64>,
+}
+
+impl Record {
+    pub fn job_started(&mut self) {
+        self.job_started = Some(Moment::now());
+    }
+
+    pub fn job_ended(&mut self) {
+        self.job_ended = Some(Moment::now());
+    }
+}
+
+impl RunLog {
+    pub fn record(&self) -> Record {
+        let (key, database) = (self.key.known(), self.database.clone());
+        Record { key, database, began: Moment::now(), job_started: None, job_ended: None }
+    }
+
+    pub fn append(&self, record: Record, outcome: Outcome, status: ExitStatus) {
+        let (now, seconds) = (Moment::now(), |span: Duration| span.as_millis() as f64 / 1000.0);
+        let line = Line {
+            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
+            key: record.key.map(|key| key.to_string()),
+            name: self.key.name.as_deref().map(without_password),
+            database: record.database,
+            outcome: match outcome {
+                Outcome::Ran(_) => "ran",
+                Outcome::Busy => "busy",
+                Outcome::Lost => "lost",
+                Outcome::Stopped(_) | Outcome::TimedOut => "stopped",
+                Outcome::Failed(_) => "error",
+            },
+            status: status.code().unwrap_or(128 + status.signal().unwrap_or_default()),
+            waited_seconds: seconds(record.job_started.unwrap_or(now).since(record.began)),
+            ran_seconds: record
+                .job_started
+                .map(|started| seconds(record.job_ended.unwrap_or(now).since(started))),
+        };
+        let line =
+            super::listing::escape_controls(&serde_json::to_string(&line).unwrap_or_default());
+        if self.file == Path::new("-") {
+            super::write_line(&line);
+        } else if let Err(error) = append_in_time(&self.file, line + "\n") {
+            super::warn(format_args!("cannot write to the log {}: {error}", self.file.display()));
+        }
+    }
+}
+
+fn append_in_time(file: &Path, line: String) -> io::Result<()> {
+    let file = file.to_owned();
+    // One write to a file that is open for appending is never mixed with another writer's.
+    let append = move || {
+        let mut options = File::options();
+        options.append(true).create(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY);
+        options.open(&file)?.write_all(line.as_bytes())
+    };
+    let ((result, written), in_thread) = (mpsc::channel(), append.clone());
+    match sys::spawn_thread("log", move || drop(result.send(in_thread()))) {
+        Ok(()) => {
+            written.recv_timeout(WRITE_TIMEOUT).unwrap_or(Err(io::ErrorKind::TimedOut.into()))
+        }
+        Err(_) => append(),
+    }
+}

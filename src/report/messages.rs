@@ -1,0 +1,282 @@
+//! The words for each notice, and how loudly it is said.
+
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+
+use super::Verbosity;
+use crate::model::blocker::{Blocker, Reason};
+use crate::model::duration::brief;
+use crate::model::event::LossReason;
+use crate::model::key::KeySpec;
+use crate::model::lease::Lease;
+use crate::model::listing::Entry;
+use crate::model::notice::Notice;
+use crate::model::signal;
+
+/// What the messages are about.
+pub struct Subject {
+    /// KEY as it was typed.
+    pub key: String,
+    pub lease: Lease,
+    /// The database and the host, once the lock is held there.
+    pub location: Option<String>,
+    /// The name of the command, or of the script under `--hold`.
+    pub program: String,
+    pub job: JobKind,
+    /// `-E 0` says that a busy lock is no news, and cron mails any output.
+    pub busy_is_news: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum JobKind {
+    Command,
+    Script,
+    InteractiveShell,
+}
+
+#[derive(Clone, Copy)]
+enum Level {
+    Error,
+    Warning,
+    Step,
+}
+
+impl Subject {
+    pub fn new(keys: &[KeySpec], lease: Lease, busy_is_news: bool) -> Self {
+        let key = keys[0].to_string();
+        Self {
+            key,
+            lease,
+            location: None,
+            program: String::new(),
+            job: JobKind::Command,
+            busy_is_news,
+        }
+    }
+
+    fn lock(&self) -> String {
+        self.location
+            .as_ref()
+            .map_or(self.key.clone(), |location| format!("{} in {location}", self.key))
+    }
+
+    fn consequence(&self) -> String {
+        match self.job {
+            JobKind::Command => "stopping the job".into(),
+            JobKind::Script => format!("stopping {}", self.program),
+            JobKind::InteractiveShell => "this shell no longer holds it".into(),
+        }
+    }
+
+    fn why(&self, reason: &LossReason) -> String {
+        let lease = &self.lease;
+        match reason {
+            LossReason::Disconnected(why) => why.clone(),
+            LossReason::NoAnswer => {
+                format!(
+                    "no answer from the server for {}",
+                    brief(lease.until_reconnect().unwrap_or(lease.until_term()))
+                )
+            }
+            LossReason::OutageTooLong => {
+                format!(
+                    "the outage has outlasted --survive {}",
+                    brief(lease.survive.unwrap_or_default())
+                )
+            }
+            LossReason::Taken => "another client has it, and does not give it back".into(),
+            LossReason::OuterHolderLost => "the outer pglock no longer holds it".into(),
+        }
+    }
+
+    pub(super) fn survive_advice(&self) -> Option<String> {
+        Some(format!("every contender needs --survive {}", brief(self.lease.survive?)))
+    }
+}
+
+pub fn is_shown(subject: &Subject, notice: &Notice) -> bool {
+    match words(subject, notice).0 {
+        Level::Error => true,
+        Level::Warning => super::verbosity() != Verbosity::Quiet,
+        Level::Step => super::verbosity() == Verbosity::Verbose,
+    }
+}
+
+pub fn show(subject: &Subject, notice: &Notice) {
+    match words(subject, notice) {
+        (Level::Error, message) => super::error(message),
+        (Level::Warning, message) => super::warn(message),
+        (Level::Step, message) => super::step(message),
+    }
+}
+
+/// For commands that take no lock.
+pub fn show_connecting(notice: Notice) {
+    match notice {
+        Notice::Connected { location } => super::step(connected(&location)),
+        Notice::PasswordFileIgnored(file) => super::warn(password_file_ignored(&file)),
+        _ => {}
+    }
+}
+
+fn connected(location: &str) -> String {
+    format!("connected to {location}")
+}
+
+fn password_file_ignored(file: &Path) -> String {
+    format!("ignoring {}: others can use it; chmod 600 it", file.display())
+}
+
+fn words(subject: &Subject, notice: &Notice) -> (Level, String) {
+    use Level::{Error, Step, Warning};
+    let (lock, lease) = (subject.lock(), &subject.lease);
+    let whose = |earlier: &bool| if *earlier { "an earlier run" } else { "the job" };
+    match notice {
+        Notice::Connected { location } => (Step, connected(location)),
+        Notice::PasswordFileIgnored(file) => (Warning, password_file_ignored(file)),
+        Notice::Retrying(why) => (Warning, format!("{why}; trying again")),
+        Notice::Error(why) => (Error, why.clone()),
+        Notice::PooledLeader => (
+            Warning,
+            "a leader behind a pooler keeps a transaction open, so PgBouncer's PAUSE and safe \
+             shutdown will wait for it; give pglock a direct connection with -d"
+                .into(),
+        ),
+
+        Notice::Queued { position } => (Step, format!("joined the line as #{position}")),
+        Notice::FewConnectionsLeft => (Step, "the server has few connections left; waiting without one".into()),
+        Notice::Busy { location, blocker, timed_out } => {
+            let level = if subject.busy_is_news { Warning } else { Step };
+            let prefix = if *timed_out && subject.busy_is_news { "timed out: " } else { "" };
+            (level, format!("{prefix}{}", in_the_way(subject, location, blocker.as_deref())))
+        }
+        Notice::NoAnswerInTime => {
+            (Error, format!("cannot get {}: the server did not answer within the time to wait", subject.key))
+        }
+        Notice::FollowedProcessEnded => (Error, "the process to hold the lock for has ended".into()),
+        Notice::Delaying(delay) => (Step, format!("got {lock}; starting in {}", brief(*delay))),
+        Notice::GivingBack => (Step, format!("giving {lock} back to a holder that lost its connection")),
+        Notice::LostBeforeStart { reason, waiting_again } => {
+            let lost = format!("lost {lock} before the job began: {}", subject.why(reason));
+            if *waiting_again { (Warning, lost + "; waiting again") } else { (Error, lost) }
+        }
+
+        Notice::Locked => (Step, format!("locked {lock}")),
+        Notice::CommandEnded(status) => match status.signal() {
+            Some(number) => (Step, format!("{} ended by {}", subject.program, signal::name(number))),
+            None => (Step, format!("{} ended with status {}", subject.program, status.code().unwrap_or_default())),
+        },
+        Notice::Blocking(blocked) => (
+            Warning,
+            format!(
+                "{} is blocked on key {}; until it gives up, its snapshot will stall any \
+                 pg_repack or concurrent index build in this job",
+                client(blocked),
+                blocked.key
+            ),
+        ),
+        Notice::ConnectionLost(reason) => (
+            Warning,
+            format!("lost the connection for {lock}: {}; the job runs on while we reconnect", subject.why(reason)),
+        ),
+        Notice::Reclaimed { survived: true } => (Warning, format!("holding {lock} again")),
+        Notice::Reclaimed { survived: false } => (Step, format!("took {lock} back until the job is gone")),
+        Notice::Lost(reason) => (Error, format!("lost {lock}: {}; {}", subject.why(reason), subject.consequence())),
+        Notice::LostWhileStopping(reason) => {
+            (Error, format!("lost {lock} while stopping the job: {}", subject.why(reason)))
+        }
+        Notice::LostAfterJob(reason) => (Warning, format!("lost {lock} after the job ended: {}", subject.why(reason))),
+        Notice::TakenBy(taker) => (
+            Error,
+            format!(
+                "{} got {lock} first, and may have run beside this job",
+                taker.as_deref().map_or("another client".into(), client)
+            ),
+        ),
+        Notice::GivingUpHold { signal } => {
+            (Error, format!("giving up {lock} on {}; {}", signal::name(*signal), subject.consequence()))
+        }
+        Notice::MaxRuntimeReached(limit) => (Error, format!("--max-runtime of {} is up; stopping the job", brief(*limit))),
+        Notice::SurvivesKill => {
+            (Error, "part of the job survives KILL (another user's process?); waiting for it".into())
+        }
+        Notice::JobStopped => (Step, "stopped the job".into()),
+
+        Notice::SessionsEnded { count, earlier } => {
+            let level = if *earlier { Warning } else { Step };
+            let plural = if *count == 1 { "" } else { "s" };
+            (level, format!("ended {count} session{plural} that {} left on the server", whose(earlier)))
+        }
+        Notice::SessionsDenied { backends, earlier } => (
+            Error,
+            format!(
+                "this role may not end the sessions that {} left (backend {}); keeping the lock \
+                 until they end, or until a signal",
+                whose(earlier),
+                backends.iter().map(i32::to_string).collect::<Vec<_>>().join(", ")
+            ),
+        ),
+        Notice::SessionsUnidentified => (
+            Warning,
+            "the job's SQL may still run: its sessions on the server cannot be identified; use --tag-sessions".into(),
+        ),
+        Notice::SessionsAbandoned => {
+            (Error, "the job's SQL may still run: its sessions on the server were not seen to end".into())
+        }
+
+        Notice::Released => (Step, format!("released {lock}")),
+        Notice::ReleaseUnconfirmed(why) => (
+            Warning,
+            format!(
+                "the server did not confirm the release of {lock} ({}); it frees the lock within {}",
+                why.as_deref().unwrap_or("no answer"),
+                brief(lease.ttl)
+            ),
+        ),
+    }
+}
+
+/// A sentence about who has the lock.
+pub fn in_the_way(subject: &Subject, location: &str, blocker: Option<&Blocker>) -> String {
+    let key = blocker.map_or(&subject.key, |blocker| &blocker.name);
+    format!("{key} in {location} is {}", predicate(blocker))
+}
+
+/// Completes "KEY is …".
+pub(super) fn predicate(blocker: Option<&Blocker>) -> String {
+    let Some(blocker) = blocker else {
+        return "busy".into();
+    };
+    let who = match blocker.others {
+        0 => client(&blocker.client),
+        others => format!("{} and {others} more", client(&blocker.client)),
+    };
+    match &blocker.reason {
+        Reason::Held => format!("held by {who}"),
+        Reason::SlotsFull => format!("full: every slot is held by {who}"),
+        Reason::Inherited => {
+            format!(
+                "held by pooled backend {}, where another client left it",
+                blocker.client.backend.unwrap_or_default()
+            )
+        }
+        Reason::Queued(next) => format!("held by {who}, and {} is next", client(next)),
+        Reason::Reclaiming => format!("being taken back by {who}, which lost its connection"),
+    }
+}
+
+fn client(entry: &Entry) -> String {
+    let Some(backend) = entry.backend else {
+        return "a prepared transaction".into();
+    };
+    let name = match (entry.identity(), &entry.activity.application) {
+        (Some(who), _) => format!("pglock {}@{}:{}", who.program, who.host, who.pid),
+        (None, Some(application)) => application.clone(),
+        (None, None) if entry.activity.is_known => "an unnamed client".into(),
+        (None, None) => "another client".into(),
+    };
+    match entry.age() {
+        Some(age) => format!("{name} (backend {backend}, age {})", brief(age)),
+        None => format!("{name} (backend {backend})"),
+    }
+}

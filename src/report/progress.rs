@@ -1,0 +1,137 @@
+//! Making a long wait visible: a live line at a terminal, one line anywhere else.
+
+use std::io::stderr;
+use std::time::Duration;
+
+use nix::unistd::{getpgrp, tcgetpgrp};
+
+use super::Verbosity;
+use super::messages::{self, Subject};
+use crate::model::blocker::Blocker;
+use crate::model::duration::brief;
+use crate::model::time::Moment;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+pub struct ProgressLine {
+    began: Moment,
+    due: Option<Moment>,
+    /// When the job will start, once the lock is held.
+    starts_at: Option<Moment>,
+    /// Whether the next description was asked for only in case the holder is our own ancestor.
+    is_early: bool,
+    told_of_wait: bool,
+    told_of_delay: bool,
+    told_of_ancestor: bool,
+}
+
+impl ProgressLine {
+    /// `may_be_nested` asks who holds the lock at once.
+    pub fn new(subject: &Subject, may_be_nested: bool) -> Self {
+        let began = Moment::now();
+        let mut line = Self {
+            began,
+            due: None,
+            starts_at: None,
+            is_early: may_be_nested,
+            told_of_wait: false,
+            told_of_delay: false,
+            told_of_ancestor: false,
+        };
+        line.due = if may_be_nested { Some(began) } else { line.first_due(subject) };
+        line
+    }
+
+    fn first_due(&self, subject: &Subject) -> Option<Moment> {
+        match super::verbosity() {
+            Verbosity::Quiet => None,
+            _ if is_watched() => Some(self.began + SECOND),
+            Verbosity::Normal if !subject.busy_is_news => None,
+            _ => Some(self.began + 2 * SECOND),
+        }
+    }
+
+    pub fn due(&self) -> Option<Moment> {
+        self.due
+    }
+
+    /// The lock is held, and the job starts after `delay`.
+    pub fn delay(&mut self, subject: &Subject, delay: Duration) {
+        (self.starts_at, self.due) = (Some(Moment::after(delay)), self.first_due(subject));
+    }
+
+    /// The lock has been given back.
+    pub fn resume(&mut self, subject: &Subject) {
+        (self.starts_at, self.due) = (None, self.first_due(subject));
+    }
+
+    /// Shows what is due. Returns whether that takes a description of the holder, for [`Self::show`].
+    pub fn tick(&mut self, subject: &Subject) -> bool {
+        if self.due.take_if(|due| due.has_passed()).is_none() {
+            return false;
+        }
+        let Some(starts_at) = self.starts_at else {
+            return true;
+        };
+        let left = brief(Duration::from_secs(starts_at.remaining().as_secs_f64().ceil() as u64));
+        let advice = subject.survive_advice();
+        if is_watched() {
+            let advice = advice.map(|advice| format!(": {advice}")).unwrap_or_default();
+            super::show_progress(format_args!("locked; starting in {left}{advice}"));
+            self.due = Some(Moment::after(SECOND));
+        } else if let Some(advice) =
+            advice.filter(|_| !std::mem::replace(&mut self.told_of_delay, true))
+        {
+            super::warn(format_args!(
+                "locked; starting in {left}, after the start delay; {advice}"
+            ));
+        }
+        false
+    }
+
+    pub fn show(
+        &mut self,
+        subject: &Subject,
+        position: Option<usize>,
+        location: &str,
+        blocker: Option<&Blocker>,
+        is_ancestor: bool,
+    ) {
+        let sentence = messages::in_the_way(subject, location, blocker);
+        if is_ancestor && !std::mem::replace(&mut self.told_of_ancestor, true) {
+            super::error(format_args!(
+                "{sentence}; this command runs under that pglock but cannot reach it, as from \
+                 another pid or network namespace, and so waits for it to end"
+            ));
+            self.told_of_wait = true;
+        }
+        if std::mem::take(&mut self.is_early) {
+            self.due = self.first_due(subject);
+            return;
+        }
+        let queue = position.map(|position| format!(", #{position} in line")).unwrap_or_default();
+        if is_watched() {
+            let waited = Duration::from_secs(self.began.elapsed().as_secs());
+            super::show_progress(format_args!(
+                "waiting {}{queue}: {}",
+                brief(waited),
+                messages::predicate(blocker)
+            ));
+            self.due = Some(self.began + waited + SECOND);
+        } else if !std::mem::replace(&mut self.told_of_wait, true) {
+            super::warn(format_args!("waiting{queue}: {sentence}"));
+        }
+    }
+}
+
+impl Drop for ProgressLine {
+    fn drop(&mut self) {
+        super::clear_progress();
+    }
+}
+
+/// A background job would write over the prompt.
+fn is_watched() -> bool {
+    tcgetpgrp(stderr()) == Ok(getpgrp())
+        && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}

@@ -1,0 +1,152 @@
+//! The job as the monitor handles it: a command's tree, or the script that `--hold` follows.
+
+use std::env;
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use nix::unistd::Pid;
+
+use crate::job::dead_man_switch::DeadManSwitch;
+use crate::job::process::{Job, ProcessGroupPolicy};
+use crate::job::script::{self, Script, ScriptTree, Stderr};
+use crate::job::signals::Inherited;
+use crate::job::sockets::{Root, SocketWatch};
+use crate::job::tree::{StopSignal, Tree};
+use crate::lock::FindSessions;
+use crate::model::key::Key;
+use crate::model::lock_info::LockInfo;
+use crate::model::session::{JobSessions, nested_tags};
+use crate::model::time::Moment;
+
+/// How long a signal may wait for the job's sockets to be read.
+const SOCKET_READ_TIMEOUT: Duration = Duration::from_millis(100);
+
+pub struct JobHandle<'a> {
+    processes: Processes<'a>,
+    pub sockets: Option<SocketWatch>,
+    is_empty: bool,
+}
+
+enum Processes<'a> {
+    Command(Job),
+    /// The tree is looked at only once it has to be stopped.
+    Script {
+        script: &'a Script,
+        stderr: Stderr,
+        tree: Option<ScriptTree>,
+    },
+}
+
+/// What has happened to the job since it was last looked at.
+pub struct Changes {
+    pub exited: Option<ExitStatus>,
+    pub emptied: bool,
+}
+
+/// The variables that tell a command about its lock. `None` removes an outer pglock's value.
+pub fn variables(info: &LockInfo, tag: Option<String>) -> Vec<(&'static str, Option<String>)> {
+    let mut variables = vec![
+        ("PGLOCK_KEY", Some(info.keys[0].key.to_string())),
+        ("PGLOCK_BACKEND_PID", Some(info.keys[0].backend.to_string())),
+        ("PGLOCK_SLOT", info.slot.map(|(_, slot)| slot.to_string())),
+        ("PGLOCK_TOKEN", info.token.map(|token| token.to_string())),
+    ];
+    if let Some(tag) = tag {
+        let tags = nested_tags(&env::var("PGLOCK_TAG").unwrap_or_default(), &tag);
+        variables.extend([("PGAPPNAME", Some(tags.clone())), ("PGLOCK_TAG", Some(tags))]);
+    }
+    variables
+}
+
+impl<'a> JobHandle<'a> {
+    pub fn spawn(
+        argv: &[OsString],
+        variables: &[(&str, Option<String>)],
+        group: ProcessGroupPolicy,
+        inherited: &Inherited,
+        switch: &DeadManSwitch,
+        server_ports: Vec<u16>,
+    ) -> io::Result<Self> {
+        let root = Root::Children { spared: Vec::new(), started_at: Moment::now() };
+        Ok(Self {
+            processes: Processes::Command(Job::spawn(argv, variables, group, inherited, switch)?),
+            sockets: Some(SocketWatch::new(root, server_ports)),
+            is_empty: false,
+        })
+    }
+
+    pub fn follow(script: &'a Script, switch: &DeadManSwitch, ports: Vec<u16>) -> io::Result<Self> {
+        let stderr = script::detach()?;
+        switch.aim_at((!script.interactive).then_some(script.process.pid));
+        Ok(Self {
+            processes: Processes::Script { script, stderr, tree: None },
+            sockets: script.socket_root().map(|root| SocketWatch::new(root, ports)),
+            is_empty: false,
+        })
+    }
+
+    pub fn poll(&mut self) -> Changes {
+        let (is_empty, exited) = match &mut self.processes {
+            _ if self.is_empty => (true, None),
+            Processes::Command(job) => (job.is_empty(), job.take_status()),
+            Processes::Script { tree, .. } => (tree.as_mut().is_some_and(Tree::is_empty), None),
+        };
+        let emptied = is_empty && !std::mem::replace(&mut self.is_empty, is_empty);
+        Changes { exited, emptied }
+    }
+
+    /// A signal may close the job's sockets, so they are read first, but not past `kill_deadline`.
+    pub fn read_sockets(&mut self, kill_deadline: Option<Moment>) {
+        let timeout = Moment::after(SOCKET_READ_TIMEOUT).capped(kill_deadline).remaining();
+        self.sockets.iter_mut().for_each(|sockets| sockets.read_now(timeout));
+    }
+
+    pub fn forward(&self, signal: i32, stop_signal: StopSignal) {
+        if let Processes::Command(job) = &self.processes {
+            job.forward(signal, stop_signal);
+        }
+    }
+
+    pub fn stop(&mut self, signal: StopSignal, nested_clients: Vec<Pid>) {
+        match &mut self.processes {
+            Processes::Command(job) => job.stop(signal),
+            Processes::Script { script, tree, .. } => {
+                tree.insert(script.tree(nested_clients.into_iter())).stop(signal);
+            }
+        }
+    }
+
+    pub fn kill(&mut self) {
+        match &mut self.processes {
+            Processes::Command(job) => job.kill(),
+            Processes::Script { tree, .. } => tree.iter_mut().for_each(Tree::kill),
+        }
+    }
+
+    /// Before a message: has it go where the script's do, while the script is there to ask.
+    pub fn prepare_stderr(&self) {
+        if let Processes::Script { script, stderr, .. } = &self.processes {
+            script.borrow_stderr(*stderr);
+        }
+    }
+}
+
+/// How the lock worker can find the job's sessions, unless there can be none.
+pub fn session_finder(
+    watch: Option<&mut SocketWatch>,
+    tag: Option<impl Fn(Key, &str) -> String + Send + Sync + 'static>,
+) -> Option<FindSessions> {
+    let sockets = watch.map(SocketWatch::finish).unwrap_or_default();
+    if sockets.is_empty() && tag.is_none() {
+        return None;
+    }
+    Some(Box::new(move |own_socket: BorrowedFd<'_>, own_backend, key, database: &str| {
+        JobSessions {
+            sockets: sockets.resolve(own_socket, own_backend),
+            tag: tag.as_ref().map(|tag| tag(key, database)),
+        }
+    }))
+}

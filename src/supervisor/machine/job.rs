@@ -1,0 +1,313 @@
+//! The job's states: starting it, watching it, and making sure that nothing of it is left.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use super::{Action, Lock, Machine, Work};
+use crate::model::event::{Failure, LockCommand, Outcome};
+use crate::model::notice::Notice;
+use crate::model::time::Moment;
+
+/// How long to wait for the parent to relay its signals. It may be stopped.
+const SYNC_TIMEOUT: Duration = Duration::from_secs(1);
+/// How often to look at a tree that is being stopped. Not all of it is our children.
+const STOP_POLL: Duration = Duration::from_millis(10);
+const KILL_WARNING_AFTER: Duration = Duration::from_secs(5);
+/// How long the job's sessions are worth waiting for with no lock, or after a further signal.
+const SESSIONS_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Job {
+    NotStarted,
+    EndingEarlierSessions,
+    Running {
+        started_at: Moment,
+        /// Until the parent is in sync, a signal from the terminal may be older than the command.
+        in_sync: bool,
+    },
+    /// The command has ended, and its descendants may not have.
+    Exited {
+        started_at: Moment,
+        status: ExitStatus,
+        sync: Sync,
+    },
+    Stopping(Stopping),
+    EndingSessions(Sessions),
+    Gone,
+}
+
+/// A Ctrl-C that ended the command may still be on its way through the parent.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Sync {
+    NotAsked,
+    Until(Moment),
+    Done,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Stopping {
+    grace_until: Moment,
+    next_poll: Moment,
+    warned: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sessions {
+    last_news_at: Moment,
+    denied: bool,
+    /// Set by a further signal.
+    give_up_at: Option<Moment>,
+}
+
+impl Machine {
+    pub(super) fn advance_job(&mut self, now: Moment) {
+        match self.job {
+            Job::NotStarted | Job::EndingEarlierSessions => self.consider_starting(now),
+            Job::Running { .. } if self.policy.work == Work::Script => self.watch_script(now),
+            Job::Running { started_at, .. } => self.watch_command(now, started_at),
+            Job::Exited { started_at, status, sync } => {
+                self.watch_descendants(now, started_at, status, sync);
+            }
+            Job::Stopping(_) | Job::EndingSessions(_) | Job::Gone => {}
+        }
+        if let Job::Stopping(stopping) = self.job {
+            self.keep_stopping(now, stopping);
+        }
+        if let Job::EndingSessions(_) = self.job {
+            self.note_late_loss();
+            if self.job_deadline().is_some_and(|deadline| deadline <= now) {
+                self.report(Notice::SessionsAbandoned);
+                self.end_job();
+            }
+        }
+    }
+
+    fn consider_starting(&mut self, now: Moment) {
+        if let Some(signal) = self.shutdown {
+            self.run.outcome = Some(Outcome::Stopped(ExitStatus::from_raw(signal)));
+            self.job = Job::Gone;
+        } else if self.script_ended {
+            self.report(Notice::FollowedProcessEnded);
+            self.run.outcome = Some(Outcome::Failed(Failure::Usage));
+            self.job = Job::Gone;
+        } else if let Some(reason) = self.run.loss.clone() {
+            self.wait_again_or_fail(now, reason);
+        } else if self.is_usable(now) && matches!(self.job, Job::NotStarted) {
+            if self.run.earlier_sessions {
+                self.send(LockCommand::EndEarlierSessions);
+                self.job = Job::EndingEarlierSessions;
+            } else {
+                self.start_job(now);
+            }
+        }
+    }
+
+    fn start_job(&mut self, now: Moment) {
+        self.report(Notice::Locked);
+        self.actions.push(Action::StartJob);
+        self.send(LockCommand::Keep);
+        if self.is_at_terminal() {
+            self.actions.push(Action::SyncWithParent);
+        }
+        self.run.started = true;
+        self.job = Job::Running { started_at: now, in_sync: !self.is_at_terminal() };
+    }
+
+    pub(super) fn is_at_terminal(&self) -> bool {
+        matches!(self.policy.work, Work::Command { at_terminal: true, .. })
+    }
+
+    fn watch_script(&mut self, now: Moment) {
+        if let Some(reason) = self.run.loss.clone() {
+            self.report(Notice::Lost(reason));
+            self.stop(now, Outcome::Lost);
+        } else if (self.run.unlock_requested || self.script_ended) && !self.run.nested_clients {
+            self.run.outcome = Some(Outcome::Ran(ExitStatus::default()));
+            self.end_job();
+        } else if let Some(signal) = self.shutdown {
+            self.report(Notice::GivingUpHold { signal });
+            self.stop(now, Outcome::Lost);
+        }
+    }
+
+    /// Stops the job if there is a reason to.
+    fn watch_command(&mut self, now: Moment, started_at: Moment) {
+        if let Some(reason) = self.run.loss.clone() {
+            self.report(Notice::Lost(reason));
+            self.run.repeat = self.is_leader();
+            self.stop(now, Outcome::Lost);
+        } else if self.shutdown == Some(libc::SIGKILL) {
+            self.stop(now, Outcome::Stopped(ExitStatus::from_raw(libc::SIGKILL)));
+        } else if let Some(end) = self.runtime_deadline(started_at).filter(|end| *end <= now) {
+            self.report(Notice::MaxRuntimeReached(end.since(started_at)));
+            self.stop(now, Outcome::TimedOut);
+        }
+    }
+
+    fn runtime_deadline(&self, started_at: Moment) -> Option<Moment> {
+        match self.policy.work {
+            Work::Command { max_runtime, .. } => Some(started_at + max_runtime?),
+            Work::Script => None,
+        }
+    }
+
+    fn watch_descendants(
+        &mut self,
+        now: Moment,
+        started_at: Moment,
+        status: ExitStatus,
+        sync: Sync,
+    ) {
+        if self.run.loss.is_some() || self.shutdown == Some(libc::SIGKILL) {
+            return self.watch_command(now, started_at);
+        }
+        let waits_for_all = matches!(self.policy.work, Work::Command { wait_all: true, .. });
+        let set_sync = |sync| Job::Exited { started_at, status, sync };
+        match (self.shutdown, sync) {
+            // We were only waiting for the descendants, and now they are cut short.
+            (Some(signal), Sync::Done) if !self.run.tree_empty => {
+                self.stop(now, Outcome::Stopped(ExitStatus::from_raw(signal)));
+            }
+            (Some(_), _) => self.stop(now, Outcome::Stopped(status)),
+            (None, _) if status.signal().is_some() => self.stop(now, Outcome::Ran(status)),
+            (None, Sync::NotAsked) if self.is_at_terminal() || !self.run.tree_empty => {
+                self.actions.push(Action::SyncWithParent);
+                self.job = set_sync(Sync::Until(now + SYNC_TIMEOUT));
+            }
+            (None, Sync::Until(until)) if now < until => {}
+            (None, _) if self.run.tree_empty || !(waits_for_all || self.run.nested_clients) => {
+                self.report(Notice::CommandEnded(status));
+                self.run.outcome = Some(Outcome::Ran(status));
+                self.end_job();
+            }
+            (None, _) => {
+                self.job = set_sync(Sync::Done);
+                self.watch_command(now, started_at);
+            }
+        }
+    }
+
+    pub(super) fn on_command_exited(&mut self, status: ExitStatus) {
+        match self.job {
+            Job::Running { started_at, .. } => {
+                self.job = Job::Exited { started_at, status, sync: Sync::NotAsked };
+            }
+            // With --signal, TERM stops the tree, and the status is still the command's.
+            Job::Stopping(_) if matches!(self.run.outcome, Some(Outcome::Stopped(_))) => {
+                self.run.outcome = Some(Outcome::Stopped(status));
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn on_parent_in_sync(&mut self) {
+        match &mut self.job {
+            Job::Running { in_sync, .. } => *in_sync = true,
+            // A signal that came before this ended the command, and did not cut a wait short.
+            Job::Exited { sync: sync @ Sync::Until(_), .. } if self.shutdown.is_none() => {
+                *sync = Sync::Done;
+            }
+            _ => {}
+        }
+    }
+
+    /// The stop signal, then KILL after `--kill-after` or when the lease demands it.
+    pub(super) fn stop(&mut self, now: Moment, outcome: Outcome) {
+        self.run.outcome = Some(outcome);
+        if !self.run.tree_empty {
+            self.actions.push(Action::StopTree);
+        } else if let Job::Exited { status, .. } = self.job {
+            self.report(Notice::CommandEnded(status));
+        }
+        let grace_until = now + self.policy.lease.kill_after;
+        self.job = Job::Stopping(Stopping { grace_until, next_poll: now, warned: false });
+    }
+
+    fn keep_stopping(&mut self, now: Moment, mut stopping: Stopping) {
+        self.note_late_loss();
+        if self.run.tree_empty {
+            self.report(Notice::JobStopped);
+            self.actions.push(Action::EndSessions);
+            let sessions = Sessions { last_news_at: now, denied: false, give_up_at: None };
+            self.job = Job::EndingSessions(sessions);
+            return;
+        }
+        let kill_at = stopping.grace_until.capped(self.kill_deadline());
+        if now < kill_at {
+            stopping.next_poll = kill_at.min(now + STOP_POLL);
+        } else {
+            self.actions.push(Action::KillTree);
+            let overdue = now.since(kill_at);
+            stopping.next_poll = now + (overdue / 4).clamp(STOP_POLL, Duration::from_secs(1));
+            if overdue >= KILL_WARNING_AFTER && !std::mem::replace(&mut stopping.warned, true) {
+                self.report(Notice::SurvivesKill);
+            }
+        }
+        self.job = Job::Stopping(stopping);
+    }
+
+    /// The lock was lost while the job was being stopped for another reason.
+    fn note_late_loss(&mut self) {
+        if let Some(reason) = self.run.loss.clone()
+            && self.run.outcome.replace(Outcome::Lost) != Some(Outcome::Lost)
+        {
+            self.report(Notice::LostWhileStopping(reason));
+        }
+    }
+
+    pub(super) fn on_sessions_remain(&mut self, now: Moment, denied: bool) {
+        match &mut self.job {
+            Job::EndingSessions(sessions) => {
+                (sessions.last_news_at, sessions.denied) = (now, denied)
+            }
+            Job::EndingEarlierSessions if denied && self.policy.wait.is_over(now) => {
+                self.run.outcome = Some(Outcome::Busy);
+                self.job = Job::Gone;
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn on_sessions_ended(&mut self) {
+        match self.job {
+            Job::EndingSessions(_) => self.end_job(),
+            Job::EndingEarlierSessions => {
+                (self.job, self.run.earlier_sessions) = (Job::NotStarted, false);
+            }
+            _ => {}
+        }
+    }
+
+    /// A further signal ends the wait at once only if waiting is all that we can do. It may be a
+    /// copy of the one that stopped the job.
+    pub(super) fn hurry_sessions(&mut self, now: Moment) {
+        if let Job::EndingSessions(sessions) = &mut self.job {
+            let limit = if sessions.denied { now } else { now + SESSIONS_TIMEOUT };
+            sessions.give_up_at = Some(limit.capped(sessions.give_up_at));
+        }
+    }
+
+    pub(super) fn end_job(&mut self) {
+        self.actions.push(Action::DismissClients);
+        self.job = Job::Gone;
+    }
+
+    pub(super) fn job_deadline(&self) -> Option<Moment> {
+        match self.job {
+            Job::Exited { sync: Sync::Until(until), .. } => Some(until),
+            Job::Running { started_at, .. } | Job::Exited { started_at, .. } => {
+                self.runtime_deadline(started_at)
+            }
+            Job::Stopping(stopping) => Some(stopping.next_poll),
+            Job::EndingSessions(sessions) => {
+                // While the lease is good, it is what bounds a silence.
+                let has_lease =
+                    self.run.loss.is_none() && !matches!(self.lock, Lock::Borrowed { .. });
+                let silence = (!has_lease).then(|| sessions.last_news_at + SESSIONS_TIMEOUT);
+                silence.into_iter().chain(sessions.give_up_at).min()
+            }
+            Job::NotStarted | Job::EndingEarlierSessions | Job::Gone => None,
+        }
+    }
+}

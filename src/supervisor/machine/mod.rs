@@ -1,0 +1,201 @@
+//! Every decision of the supervisor, as a value that is fed events and the time.
+//!
+//! An event only records what happened, or passes it on. Deadlines, and whatever follows from
+//! several events together, are decided at [`Event::Tick`], which ends each batch of events. So the
+//! order within a batch cannot start a job that a signal in the same batch forbids, or stop one
+//! whose heartbeat in the same batch was answered.
+
+mod job;
+mod lock;
+mod signals;
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use crate::model::event::{Failure, LockCommand, LockEvent, LossReason, Outcome};
+use crate::model::lease::Lease;
+use crate::model::notice::Notice;
+use crate::model::signal::{Received, Recipient};
+use crate::model::time::{Moment, WaitPolicy};
+use job::Job;
+use lock::Lock;
+use signals::RecentSignals;
+
+/// What the options say about supervising.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub lease: Lease,
+    pub wait: WaitPolicy,
+    /// The end of `--connect-wait`.
+    pub connect_until: Option<Moment>,
+    pub lock_delay: Duration,
+    pub min_hold: Duration,
+    /// `--signal`.
+    pub stop_signal: Option<i32>,
+    /// The signals that pglock was started with ignored.
+    pub ignored: Vec<i32>,
+    pub work: Work,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Work {
+    Command {
+        wait_all: bool,
+        max_runtime: Option<Duration>,
+        /// The command shares the caller's process group, and so gets the terminal's signals.
+        at_terminal: bool,
+    },
+    /// `--hold`.
+    Script,
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Tick,
+    Lock(LockEvent),
+    OuterHolderLost,
+    Signal(Received, Recipient),
+    ParentDied,
+    /// The parent has relayed every signal that it caught before [`Action::SyncWithParent`].
+    ParentInSync,
+    StartFailed(Failure),
+    CommandExited(ExitStatus),
+    /// Not one process of the job is left.
+    TreeEmpty,
+    /// Whether any nested pglock is connected.
+    NestedClients(bool),
+    UnlockRequested,
+    ScriptEnded,
+}
+
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// Start a lock worker that waits for the lock.
+    Acquire {
+        after_outage: bool,
+    },
+    /// Start a lock worker that takes the lock back. The old connection stays open, and is no
+    /// longer listened to.
+    Reclaim,
+    Send(LockCommand),
+    /// Close every connection and the control socket.
+    Disconnect,
+    StartJob,
+    /// Signal the command alone.
+    Forward(i32),
+    /// Send the stop signal to the whole tree.
+    StopTree,
+    KillTree,
+    /// End what the job left running on the server.
+    EndSessions,
+    /// Tell nested pglocks that the lock no longer covers them, and accept no more.
+    DismissClients,
+    SyncWithParent,
+    Report(Notice),
+    /// One spell of waiting and running is over. `last` is false if a leader goes on to another.
+    RunEnded {
+        outcome: Outcome,
+        last: bool,
+    },
+}
+
+pub struct Machine {
+    policy: Policy,
+    lock: Lock,
+    job: Job,
+    run: Run,
+    /// The signal that asked pglock to end, or KILL if its parent has died. It is never cleared.
+    shutdown: Option<i32>,
+    script_ended: bool,
+    recent_signals: RecentSignals,
+    actions: Vec<Action>,
+}
+
+/// What is known of the current spell of waiting and running.
+#[derive(Default)]
+struct Run {
+    taken_at: Option<Moment>,
+    /// Why the lock can no longer be relied on. Taking it back does not clear this.
+    loss: Option<LossReason>,
+    outcome: Option<Outcome>,
+    /// Whether to wait for the lock again afterwards, unless asked to end.
+    repeat: bool,
+    /// Whether the job started, which proves that every earlier job is gone.
+    started: bool,
+    earlier_sessions: bool,
+    tree_empty: bool,
+    nested_clients: bool,
+    unlock_requested: bool,
+}
+
+impl Machine {
+    pub fn start(policy: Policy) -> (Self, Vec<Action>) {
+        let machine = Self {
+            policy,
+            lock: Lock::Acquiring,
+            job: Job::NotStarted,
+            run: Run::default(),
+            shutdown: None,
+            script_ended: false,
+            recent_signals: RecentSignals::default(),
+            actions: Vec::new(),
+        };
+        (machine, vec![Action::Acquire { after_outage: false }])
+    }
+
+    pub fn handle(&mut self, now: Moment, event: Event) -> Vec<Action> {
+        match event {
+            Event::Tick => {
+                self.watch_lease(now);
+                self.advance_job(now);
+                self.advance_lock(now);
+            }
+            Event::Lock(event) => self.on_lock_event(now, event),
+            Event::OuterHolderLost => self.lose(LossReason::OuterHolderLost),
+            Event::Signal(signal, recipient) => self.on_signal(now, signal, recipient),
+            Event::ParentDied => self.on_parent_died(now),
+            Event::ParentInSync => self.on_parent_in_sync(),
+            Event::StartFailed(failure) => {
+                self.run.outcome = Some(Outcome::Failed(failure));
+                self.end_job();
+            }
+            Event::CommandExited(status) => self.on_command_exited(status),
+            Event::TreeEmpty => self.run.tree_empty = true,
+            Event::NestedClients(any) => self.run.nested_clients = any,
+            Event::UnlockRequested => self.run.unlock_requested = true,
+            Event::ScriptEnded => self.script_ended = true,
+        }
+        std::mem::take(&mut self.actions)
+    }
+
+    /// When the next [`Event::Tick`] is due, if nothing happens before.
+    pub fn next_deadline(&self) -> Option<Moment> {
+        self.lock_deadline().into_iter().chain(self.job_deadline()).min()
+    }
+
+    fn report(&mut self, notice: Notice) {
+        self.actions.push(Action::Report(notice));
+    }
+
+    fn send(&mut self, command: LockCommand) {
+        self.actions.push(Action::Send(command));
+    }
+
+    /// Ends the run, whose connections are of no more use, and begins the next if there is one.
+    fn end_run(&mut self) {
+        let run = std::mem::take(&mut self.run);
+        let mut outcome = run.outcome.unwrap_or(Outcome::Lost);
+        if let Some(signal) = self.shutdown.filter(|_| run.repeat && !run.started) {
+            outcome = Outcome::Stopped(ExitStatus::from_raw(signal));
+        }
+        let last = !run.repeat || self.shutdown.is_some();
+        self.actions.extend([Action::Disconnect, Action::RunEnded { outcome, last }]);
+        if last {
+            (self.lock, self.job) = (Lock::Released, Job::Gone);
+        } else {
+            (self.lock, self.job) = (Lock::Acquiring, Job::NotStarted);
+            self.actions.push(Action::Acquire { after_outage: true });
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What a signal does, in each state of the job.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use libc::{SIGCONT, SIGHUP, SIGKILL, SIGTERM};
+
+use super::{Action, Job, Machine, Work};
+use crate::model::event::Outcome;
+use crate::model::signal::{IGNORED_BY_DEFAULT, Origin, Received, Recipient, TERMINATING};
+use crate::model::time::Moment;
+
+/// A signal that reaches both processes this close together was sent once, to both.
+const DUPLICATE_WINDOW: Duration = Duration::from_millis(250);
+
+/// Signals that only one of the two processes has seen so far.
+#[derive(Default)]
+pub(super) struct RecentSignals(Vec<(i32, Recipient, Moment)>);
+
+impl RecentSignals {
+    fn is_duplicate(&mut self, now: Moment, number: i32, recipient: Recipient) -> bool {
+        self.0.retain(|&(.., when)| now.since(when) < DUPLICATE_WINDOW);
+        let first = self.0.iter().position(|seen| seen.0 == number && seen.1 != recipient);
+        match first {
+            Some(index) => drop(self.0.remove(index)),
+            None => self.0.push((number, recipient, now)),
+        }
+        first.is_some()
+    }
+}
+
+impl Machine {
+    pub(super) fn on_signal(&mut self, now: Moment, signal: Received, recipient: Recipient) {
+        if self.recent_signals.is_duplicate(now, signal.number, recipient) {
+            return;
+        }
+        match self.job {
+            Job::Running { in_sync, .. } if self.policy.work != Work::Script => {
+                self.signal_command(now, signal, in_sync);
+            }
+            Job::Running { .. }
+            | Job::Exited { .. }
+            | Job::Stopping(_)
+            | Job::EndingSessions(_) => {
+                if self.asks_to_end(signal) {
+                    self.shutdown.get_or_insert(signal.number);
+                    self.hurry_sessions(now);
+                }
+            }
+            Job::NotStarted | Job::EndingEarlierSessions | Job::Gone => {
+                if self.is_fatal(signal) {
+                    self.shutdown.get_or_insert(signal.number);
+                    self.hurry_release(now);
+                }
+            }
+        }
+    }
+
+    fn signal_command(&mut self, now: Moment, signal: Received, in_sync: bool) {
+        let asks_to_end = self.asks_to_end(signal);
+        if asks_to_end {
+            self.shutdown.get_or_insert(signal.number);
+        }
+        if asks_to_end && signal.number == SIGTERM && self.policy.stop_signal.is_some() {
+            return self.stop(now, Outcome::Stopped(ExitStatus::from_raw(SIGTERM)));
+        }
+        // The terminal has already sent it to the whole foreground group.
+        if !(signal.origin == Origin::Terminal && self.is_at_terminal() && in_sync) {
+            self.actions.push(Action::Forward(signal.number));
+        }
+        if asks_to_end {
+            // A stopped command acts on the signal only once it runs again.
+            self.actions.push(Action::Forward(SIGCONT));
+        }
+    }
+
+    fn asks_to_end(&self, signal: Received) -> bool {
+        let is_reload =
+            self.is_leader() && signal.number == SIGHUP && signal.origin == Origin::Process;
+        TERMINATING.contains(&signal.number)
+            && !is_reload
+            && !self.policy.ignored.contains(&signal.number)
+    }
+
+    /// With no command to pass it to, a signal does what it would do to any program. But one that
+    /// is meant for a leader's daemon does nothing to a follower.
+    fn is_fatal(&self, signal: Received) -> bool {
+        let is_ignored = self.policy.ignored.contains(&signal.number)
+            || IGNORED_BY_DEFAULT.contains(&signal.number);
+        if self.is_leader() { self.asks_to_end(signal) } else { !is_ignored }
+    }
+
+    pub(super) fn on_parent_died(&mut self, now: Moment) {
+        // Once `--hold` has returned, the parent only stands by in case the monitor dies.
+        if self.policy.work != Work::Script || !self.run.started {
+            self.shutdown = Some(SIGKILL);
+            self.hurry_release(now);
+        }
+    }
+}

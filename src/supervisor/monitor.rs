@@ -1,0 +1,420 @@
+//! The event loop of the process that owns the job. It turns what happens into events for the
+//! machine, and carries out the machine's actions. It never waits for the network or for stderr.
+
+use std::collections::VecDeque;
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{Pid, setpgid, setsid};
+
+use super::channel::{Channel, Message};
+use super::job_handle::{self, JobHandle};
+use super::lock_handle::{LockHandle, Update};
+use super::machine::{self, Action, Event, Machine, Policy};
+use super::{Plan, Work};
+use crate::control::ControlSocket;
+use crate::job::dead_man_switch::DeadManSwitch;
+use crate::job::process::ProcessGroupPolicy;
+use crate::job::script::Script;
+use crate::job::signals::{Inherited, Signals};
+use crate::job::{self, tree};
+use crate::lock::{Command, Progress};
+use crate::model::event::{Failure, LockEvent, Outcome};
+use crate::model::lock_info::{LockInfo, ScriptHold};
+use crate::model::notice::Notice;
+use crate::model::session::run_tag;
+use crate::model::signal::{Recipient, TERMINATING};
+use crate::model::time::{Moment, WaitPolicy};
+use crate::report::log::Record;
+use crate::report::messages::{self, Subject};
+use crate::report::progress::ProgressLine;
+use crate::sys::{self, WakeTimer};
+use crate::{report, supervisor};
+
+/// How often to look at a script whose end the system cannot announce.
+const SCRIPT_POLL: Duration = Duration::from_millis(100);
+
+struct Monitor<'a> {
+    plan: &'a Plan,
+    machine: Machine,
+    /// Events that actions have led to.
+    pending: VecDeque<Event>,
+    outcome: Option<Outcome>,
+
+    /// `None` once the parent has died.
+    parent: Option<&'a Channel>,
+    syncs_unanswered: u32,
+    signals: Signals,
+    inherited: Inherited,
+    timer: WakeTimer,
+    switch: &'a DeadManSwitch,
+    group: ProcessGroupPolicy,
+    /// The script that `--hold` follows, until it ends.
+    script: Option<&'a Script>,
+    lock: LockHandle<'a>,
+    job: Option<JobHandle<'a>>,
+    control: Option<ControlSocket>,
+
+    subject: Subject,
+    progress: Option<ProgressLine>,
+    record: Option<Record>,
+}
+
+pub fn run(plan: &Plan, parent: &Channel, switch: &DeadManSwitch, inherited: Inherited) -> Outcome {
+    let monitor = Monitor::start(plan, parent, switch, inherited);
+    monitor.map(Monitor::run).unwrap_or_else(|error| {
+        report::error(format_args!("{error:#}"));
+        Outcome::Failed(Failure::Internal)
+    })
+}
+
+impl<'a> Monitor<'a> {
+    fn start(
+        plan: &'a Plan,
+        parent: &'a Channel,
+        switch: &'a DeadManSwitch,
+        inherited: Inherited,
+    ) -> Result<Self> {
+        // With `stty tostop`, a message from outside the foreground group would stop the heartbeats.
+        SigSet::from(Signal::SIGTTOU).thread_block().context("cannot block SIGTTOU")?;
+        let (request, group) = (&plan.request, ProcessGroupPolicy::choose());
+        let (work, script) = match &plan.work {
+            &Work::Command(supervisor::Command { wait_all, max_runtime, .. }) => {
+                let at_terminal = matches!(group, ProcessGroupPolicy::Share(_));
+                (machine::Work::Command { wait_all, max_runtime, at_terminal }, None)
+            }
+            Work::Script(script) => (machine::Work::Script, Some(script)),
+        };
+        let (machine, actions) = Machine::start(Policy {
+            lease: request.lease,
+            wait: request.wait,
+            connect_until: request.connect_until,
+            lock_delay: plan.lock_delay,
+            min_hold: plan.min_hold,
+            stop_signal: plan.stop_signal.0,
+            ignored: inherited.ignored(),
+            work,
+        });
+        sys::become_subreaper().context(job::NO_SUBREAPER)?;
+        let mut monitor = Self {
+            plan,
+            machine,
+            pending: VecDeque::new(),
+            outcome: None,
+            parent: Some(parent),
+            syncs_unanswered: 0,
+            signals: Signals::catch_common().context("cannot catch signals")?,
+            inherited,
+            timer: WakeTimer::new().context("cannot make a timer")?,
+            switch,
+            group,
+            script,
+            lock: LockHandle::new(request, switch),
+            job: None,
+            control: None,
+            subject: plan.subject(),
+            progress: None,
+            record: None,
+        };
+        actions.into_iter().for_each(|action| monitor.perform(action));
+        Ok(monitor)
+    }
+
+    fn run(mut self) -> Outcome {
+        loop {
+            if self.pending.is_empty() {
+                self.wait_for_events();
+            }
+            for event in std::mem::take(&mut self.pending).into_iter().chain([Event::Tick]) {
+                for action in self.machine.handle(Moment::now(), event) {
+                    self.perform(action);
+                }
+                if let Some(outcome) = self.outcome {
+                    return outcome;
+                }
+            }
+        }
+    }
+
+    fn wait_for_events(&mut self) {
+        let deadlines = [
+            self.machine.next_deadline(),
+            self.progress.as_ref().and_then(ProgressLine::due),
+            self.job.as_ref().and_then(|job| job.sockets.as_ref()?.starts_at()),
+            self.script.filter(|script| script.end.is_none()).map(|_| Moment::after(SCRIPT_POLL)),
+        ];
+        let until = deadlines.into_iter().flatten().min();
+        self.set_timer(until);
+
+        let mut watched = vec![self.signals.as_fd()];
+        watched.extend(self.parent.map(AsFd::as_fd));
+        watched.extend(self.script.and_then(|script| script.end.as_ref()).map(AsFd::as_fd));
+        watched.extend(self.lock.descriptors());
+        watched.extend(self.control.iter().flat_map(ControlSocket::descriptors));
+        let ready = sys::wait_readable(&watched, until.map(Moment::remaining));
+        let is_ready = |fd: BorrowedFd<'_>| ready.contains(&fd.as_raw_fd());
+
+        for update in self.lock.updates(is_ready) {
+            self.on_lock_update(update);
+        }
+        if let Some(control) = self.control.as_mut().filter(|it| it.descriptors().any(is_ready)) {
+            control.serve();
+            self.pending.push_back(Event::NestedClients(control.clients().next().is_some()));
+            self.pending.extend(control.is_asked_to_unlock().then_some(Event::UnlockRequested));
+        }
+        let has_ended = |script: &mut &Script| match &script.end {
+            Some(end) => is_ready(end.as_fd()),
+            None => !script.process.is_running(),
+        };
+        self.pending.extend(self.script.take_if(has_ended).map(|_| Event::ScriptEnded));
+        self.take_signals();
+        if self.parent.is_some_and(|parent| is_ready(parent.as_fd())) {
+            self.hear_parent();
+        }
+        if let Some(job) = &mut self.job {
+            job.sockets.iter_mut().for_each(job::sockets::SocketWatch::start_if_due);
+            let changes = job.poll();
+            self.pending.extend(changes.exited.map(Event::CommandExited));
+            self.pending.extend(changes.emptied.then_some(Event::TreeEmpty));
+        }
+        if self.progress.as_mut().is_some_and(|progress| progress.tick(&self.subject)) {
+            self.lock.send(Command::Describe);
+        }
+    }
+
+    /// The timer wakes a monitor that was stopped or suspended, in time for its heartbeat.
+    fn set_timer(&mut self, until: Option<Moment>) {
+        let lease = &self.plan.request.lease;
+        self.timer.set(self.machine.last_ack_sent_at().map(|last_ack| {
+            let soonest = Moment::after(lease.until_expiry() / 24);
+            (last_ack + lease.until_overdue()).max(soonest).capped(until).remaining()
+        }));
+    }
+
+    fn take_signals(&mut self) {
+        let signals = self.signals.take().into_iter();
+        self.pending.extend(signals.map(|signal| Event::Signal(signal, Recipient::Monitor)));
+    }
+
+    fn hear_parent(&mut self) {
+        let event = match self.parent.and_then(Channel::receive) {
+            Some(Message::Signal(signal)) => Event::Signal(signal, Recipient::Parent),
+            Some(Message::Abort) => Event::StartFailed(Failure::Internal),
+            Some(_) => {
+                self.syncs_unanswered -= 1;
+                if self.syncs_unanswered > 0 {
+                    return;
+                }
+                Event::ParentInSync
+            }
+            None => {
+                self.parent = None;
+                Event::ParentDied
+            }
+        };
+        self.pending.push_back(event);
+    }
+
+    fn on_lock_update(&mut self, update: Update) {
+        match update {
+            Update::Event(event) => {
+                if let (LockEvent::Reclaimed { .. }, Some(info)) = (&event, self.lock_info()) {
+                    self.control.iter_mut().for_each(|control| control.publish(info.clone()));
+                }
+                self.pending.push_back(Event::Lock(event));
+            }
+            Update::Granted { key, location, database } => {
+                self.subject.location = Some(location);
+                if let Some(record) = &mut self.record {
+                    (record.key, record.database) = (Some(key), Some(database));
+                }
+            }
+            Update::OuterHolderLost => self.pending.push_back(Event::OuterHolderLost),
+            Update::Notice(notice) => self.report(notice),
+            Update::Progress(Progress { position, location, blocker }) => {
+                let is_ancestor = blocker.as_ref().is_some_and(|it| tree::is_ancestor(&it.client));
+                if let Some(progress) = &mut self.progress {
+                    progress.show(
+                        &self.subject,
+                        position,
+                        &location,
+                        blocker.as_deref(),
+                        is_ancestor,
+                    );
+                }
+            }
+        }
+    }
+
+    fn report(&mut self, notice: Notice) {
+        match (&notice, &mut self.progress) {
+            (Notice::Delaying(delay), Some(progress)) => progress.delay(&self.subject, *delay),
+            (Notice::GivingBack, Some(progress)) => progress.resume(&self.subject),
+            (Notice::Locked, _) => self.progress = None,
+            _ => {}
+        }
+        if messages::is_shown(&self.subject, &notice) {
+            self.job.iter().for_each(JobHandle::prepare_stderr);
+        }
+        messages::show(&self.subject, &notice);
+    }
+
+    fn perform(&mut self, action: Action) {
+        let kill_deadline = self.machine.kill_deadline();
+        match (action, &mut self.job) {
+            (Action::Acquire { after_outage }, _) => self.acquire(after_outage),
+            (Action::Reclaim, _) => self.lock.reclaim(),
+            (Action::Send(command), _) => {
+                self.pending.extend(self.lock.command(command).map(Event::Lock))
+            }
+            (Action::Disconnect, _) => self.lock.disconnect(),
+            (Action::StartJob, _) => {
+                if let Err(failure) = self.start_job() {
+                    self.pending.push_back(Event::StartFailed(failure));
+                }
+            }
+            (Action::Forward(signal), Some(job)) => {
+                if TERMINATING.contains(&signal) {
+                    job.read_sockets(kill_deadline);
+                }
+                job.forward(signal, self.plan.stop_signal);
+            }
+            (Action::StopTree, Some(job)) => {
+                job.read_sockets(kill_deadline);
+                let clients = self.control.iter().flat_map(ControlSocket::clients).collect();
+                job.stop(self.plan.stop_signal, clients);
+            }
+            (Action::KillTree, Some(job)) => job.kill(),
+            (Action::EndSessions, _) => self.end_sessions(),
+            (Action::DismissClients, _) => {
+                // A daemon that the job left on purpose is left alone.
+                self.switch.aim_at(None);
+                self.job
+                    .iter_mut()
+                    .flat_map(|job| &mut job.sockets)
+                    .for_each(|it| drop(it.finish()));
+                self.control.iter_mut().for_each(ControlSocket::dismiss_clients);
+                self.record.iter_mut().for_each(Record::job_ended);
+            }
+            (Action::SyncWithParent, _) => {
+                // Our own copy of a terminal's signal has to come before the parent's answer too.
+                self.take_signals();
+                self.syncs_unanswered += 1;
+                self.parent.iter().for_each(|parent| parent.send(Message::Sync));
+            }
+            (Action::Report(notice), _) => self.report(notice),
+            (Action::RunEnded { outcome, last }, _) => self.end_run(outcome, last),
+            (Action::Forward(_) | Action::StopTree | Action::KillTree, None) => {}
+        }
+    }
+
+    fn acquire(&mut self, after_outage: bool) {
+        self.record = self.record.take().or_else(|| Some(self.plan.log.as_ref()?.record()));
+        let started = self.lock.acquire(after_outage).context("cannot start a thread");
+        let started = started.map_err(|error| (error, Failure::Internal));
+        self.progress = Some(ProgressLine::new(&self.subject, self.plan.request.nesting.is_likely));
+        let bound = match &self.plan.work {
+            // Without the socket a nested pglock waits like any other, which is safe.
+            Work::Command(_) => {
+                Ok(sys::process(Pid::this()).and_then(|us| ControlSocket::bind(us, None).ok()))
+            }
+            Work::Script(script) => ControlSocket::bind(script.process, script.caller).map(Some),
+        };
+        match started.and(bound.map_err(|error| (error, Failure::Usage))) {
+            Ok(control) => self.control = control,
+            Err((error, failure)) => {
+                report::error(format_args!("{error:#}"));
+                self.pending.push_back(Event::Lock(LockEvent::Failed(failure)));
+            }
+        }
+    }
+
+    fn lock_info(&self) -> Option<LockInfo> {
+        let (request, mut info) = (&self.plan.request, self.lock.grant()?.info.clone());
+        if let Work::Script(_) = self.plan.work {
+            let typed = request.keys.iter().map(|key| key.canonical()).collect();
+            info.hold = Some(ScriptHold { typed, location: request.settings.location() });
+        }
+        Some(info)
+    }
+
+    fn start_job(&mut self) -> Result<(), Failure> {
+        let failed = |failure, message: String| {
+            report::error(message);
+            failure
+        };
+        let (info, plan) = (self.lock_info().ok_or(Failure::Internal)?, self.plan);
+        self.lock.share_with_parent().map_err(|error| {
+            failed(
+                Failure::Internal,
+                format!("cannot share the connection with the parent: {error}"),
+            )
+        })?;
+        // The progress line has to be gone before the command writes.
+        report::flush(Duration::from_millis(100));
+        self.control.iter_mut().for_each(|control| control.publish(info.clone()));
+        self.record.iter_mut().for_each(Record::job_started);
+        let ports = plan.request.settings.ports();
+        match &plan.work {
+            Work::Script(script) => {
+                self.job =
+                    Some(JobHandle::follow(script, self.switch, ports).map_err(|error| {
+                        failed(Failure::Internal, format!("cannot detach from the script: {error}"))
+                    })?);
+                self.parent.iter().for_each(|parent| parent.send(Message::Holding));
+            }
+            Work::Command(supervisor::Command { argv, .. }) => {
+                let database = self.lock.grant().map_or("", |grant| &grant.database);
+                let tag = || run_tag(info.keys[0].key, database, &plan.run_id);
+                let variables = job_handle::variables(&info, plan.request.tag_sessions.then(tag));
+                let (inherited, program) = (&self.inherited, argv[0].display());
+                let job =
+                    JobHandle::spawn(argv, &variables, self.group, inherited, self.switch, ports);
+                self.leave_callers_group();
+                self.job = Some(job.map_err(|error| {
+                    let is_missing = error.kind() == ErrorKind::NotFound;
+                    let failure = if is_missing { Failure::NotFound } else { Failure::CannotRun };
+                    failed(failure, format!("cannot run {program}: {error}"))
+                })?);
+                report::step(format_args!("started {program}"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gets out of reach of Ctrl-Z and of a KILL to the caller's group. From another session we
+    /// also cannot keep that group from counting as orphaned, but a leader has to stay in the
+    /// session to start its command there again.
+    fn leave_callers_group(&self) {
+        let _ = match self.plan.request.wait {
+            WaitPolicy::Leader => setpgid(Pid::this(), Pid::this()),
+            _ => setsid().map(drop),
+        };
+    }
+
+    fn end_sessions(&mut self) {
+        let run_id = self.plan.run_id.clone();
+        let tag = move |key, database: &str| run_tag(key, database, &run_id);
+        let sockets = self.job.as_mut().and_then(|job| job.sockets.as_mut());
+        match job_handle::session_finder(sockets, self.plan.request.tag_sessions.then_some(tag)) {
+            Some(find) => self.lock.send(Command::EndSessions(find)),
+            None => self.pending.push_back(Event::Lock(LockEvent::SessionsEnded)),
+        }
+    }
+
+    fn end_run(&mut self, outcome: Outcome, last: bool) {
+        let had_job = self.job.take().is_some();
+        if let Some(log) = &self.plan.log
+            && let Some(record) = self.record.take_if(|_| last || had_job)
+        {
+            log.append(record, outcome, (self.plan.status_of)(outcome));
+        }
+        if let Some(control) = self.control.take() {
+            control.close(matches!(outcome, Outcome::Ran(_)));
+        }
+        (self.progress, self.outcome) = (None, last.then_some(outcome));
+    }
+}

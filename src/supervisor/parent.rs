@@ -1,0 +1,131 @@
+//! The process that the caller sees. It relays signals, mirrors the status, and stops the job if
+//! the monitor is killed, as the monitor does if the parent is.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use libc::{SIGCONT, SIGHUP};
+use nix::sys::wait::waitpid;
+use nix::unistd::{Pid, getsid};
+
+use super::channel::{Channel, Message};
+use super::job_handle::session_finder;
+use super::{Plan, Work};
+use crate::job::dead_man_switch::DeadManSwitch;
+use crate::job::process::{Job, Unrelated};
+use crate::job::script::{self, Stderr};
+use crate::job::signals::Signals;
+use crate::job::sockets::{Root, SocketWatch};
+use crate::job::tree::Tree;
+use crate::model::event::{Failure, Outcome};
+use crate::model::session::run_tag;
+use crate::model::signal::Origin;
+use crate::model::time::Moment;
+use crate::report::messages;
+use crate::sys::{self, SingleThreaded};
+use crate::{lock, report};
+
+pub struct Parent<'a> {
+    pub plan: &'a Plan,
+    pub monitor: Pid,
+    pub channel: Channel,
+    pub switch: DeadManSwitch,
+    pub unrelated: Unrelated,
+}
+
+impl Parent<'_> {
+    pub fn run(self, single_threaded: SingleThreaded) -> Result<ExitStatus> {
+        let started_at = Moment::now();
+        let mut signals = Signals::catch_all().context("cannot catch signals")?;
+        let mut detached = None;
+        let mut fork_failure = Ok(());
+        loop {
+            let ready = sys::wait_readable(&[signals.as_fd(), self.channel.as_fd()], None);
+            self.relay(&mut signals);
+            if !ready.contains(&self.channel.as_fd().as_raw_fd()) {
+                // As PID 1 we are sent the whole container's orphans.
+                while matches!(sys::reap(), sys::Reaped::Child(..)) {}
+                continue;
+            }
+            match self.channel.receive() {
+                Some(Message::Done(status)) => {
+                    let _ = waitpid(self.monitor, None);
+                    return fork_failure.map(|()| status).context("cannot start a process");
+                }
+                // The script has to go on, so a copy of us stays behind to watch the monitor.
+                Some(Message::Holding) => match single_threaded.fork() {
+                    Ok(Some(_)) => return Ok(ExitStatus::default()),
+                    Ok(None) => detached = Some(script::detach().unwrap_or(Stderr::Kept)),
+                    Err(error) => {
+                        self.channel.send(Message::Abort);
+                        fork_failure = Err(error);
+                    }
+                },
+                Some(sync) => self.channel.send(sync),
+                None => break,
+            }
+        }
+        single_threaded.allow_threads();
+        Ok(self.clean_up(detached, started_at))
+    }
+
+    fn relay(&self, signals: &mut Signals) {
+        for mut signal in signals.take() {
+            // A terminal sends its hang-up to the session's leader alone.
+            if (signal.number, signal.origin) == (SIGHUP, Origin::Terminal)
+                && getsid(None) == Ok(Pid::this())
+            {
+                signal.origin = Origin::HangUp;
+            }
+            self.channel.send(Message::Signal(signal));
+            sys::kill(self.monitor, SIGCONT);
+        }
+    }
+
+    /// The dead-man switch keeps the connection open, but nobody sends heartbeats, and the lease may
+    /// have almost run out. So there is no time for TERM.
+    fn clean_up(self, detached: Option<Stderr>, started_at: Moment) -> ExitStatus {
+        let (mut tree, root): (Box<dyn Tree>, _) = match (&self.plan.work, detached) {
+            (Work::Script(script), Some(stderr)) => {
+                script.borrow_stderr(stderr);
+                (Box::new(script.tree([].into_iter())), script.socket_root())
+            }
+            _ => {
+                let spared = self.unrelated.pids();
+                let job = Job::orphaned(self.switch.target(), self.unrelated);
+                (Box::new(job), Some(Root::Children { spared, started_at }))
+            }
+        };
+        // A frozen job does no more than a dead one, and its sockets can still be read.
+        tree.freeze();
+        let request = &self.plan.request;
+        let mut sockets = root.map(|root| SocketWatch::new(root, request.settings.ports()));
+        sockets.iter_mut().for_each(|sockets| sockets.read_now(Duration::from_millis(100)));
+        let mut pause = Duration::from_millis(1);
+        while !tree.is_empty() {
+            tree.kill();
+            std::thread::sleep(pause);
+            pause = (pause * 2).min(Duration::from_secs(1));
+        }
+        report::error(match detached {
+            Some(_) => "the monitor process was killed, and the lock goes with it",
+            None => "the monitor process was killed; any command that it ran has been stopped",
+        });
+
+        let run_id = self.plan.run_id.clone();
+        let tag = request
+            .tag_sessions
+            .then_some(move |key, database: &str| run_tag(key, database, &run_id));
+        if let Some(find) = session_finder(sockets.as_mut(), tag) {
+            let subject = self.plan.subject();
+            lock::end_sessions_now(request, find, &|notice| messages::show(&subject, &notice));
+        }
+        self.switch.drop_connections();
+        let outcome = Outcome::Failed(Failure::Internal);
+        let status = (self.plan.status_of)(outcome);
+        self.plan.log.iter().for_each(|log| log.append(log.record(), outcome, status));
+        status
+    }
+}

@@ -1,0 +1,299 @@
+//! One pglock: the real machine, with a model of the monitor around it and of the job under it.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use libc::{SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1};
+
+use super::worker::{Order, Phase, Worker};
+use super::{Happening, Kind, World, millis};
+use crate::model::event::{LockCommand, LockEvent};
+use crate::model::notice::Notice;
+use crate::model::signal::{Origin, Received, Recipient};
+use crate::model::time::{Moment, WaitPolicy};
+use crate::supervisor::machine::{Action, Event, Machine, Policy, Work};
+
+pub struct Contender {
+    pub policy: Policy,
+    pub shared: bool,
+    machine: Option<Machine>,
+    timer: Option<Moment>,
+    pub worker: Worker,
+    pub job: Job,
+    pub has_ended: bool,
+    /// Its link carries nothing until then, and then catches up.
+    pub silent_until: Moment,
+    pub last_reply_at: Moment,
+    /// Whether it won while a running job's pglock had neither the key nor the marker, and with no
+    /// reason to suspect that.
+    pub came_in_the_gap: bool,
+    was_asked_to_end: bool,
+    /// The parent passes things on in order.
+    parent_busy_until: Moment,
+}
+
+#[derive(Default)]
+pub struct Job {
+    run: u32,
+    command: bool,
+    descendants: bool,
+    /// Whether they die only of KILL.
+    stubborn: bool,
+    pub killed: bool,
+    /// Whether it ended in a way that lets its descendants and its SQL go on.
+    may_leave_a_daemon: bool,
+    pub sql: bool,
+    interrupts: u32,
+}
+
+impl Job {
+    pub fn is_alive(&self) -> bool {
+        self.command || self.descendants
+    }
+}
+
+impl Contender {
+    pub fn new(policy: Policy, shared: bool) -> Self {
+        let zero = Moment(Duration::ZERO);
+        Self {
+            policy,
+            shared,
+            machine: None,
+            timer: None,
+            worker: Worker::default(),
+            job: Job::default(),
+            has_ended: false,
+            silent_until: zero,
+            last_reply_at: zero,
+            came_in_the_gap: false,
+            was_asked_to_end: false,
+            parent_busy_until: zero,
+        }
+    }
+
+    fn is_at_terminal(&self) -> bool {
+        matches!(self.policy.work, Work::Command { at_terminal: true, .. })
+    }
+}
+
+impl World {
+    pub fn arrive(&mut self, who: usize) {
+        let policy = self.contenders[who].policy.clone();
+        self.log(|| format!("  {who} has {policy:?}"));
+        let (machine, actions) = Machine::start(policy);
+        self.contenders[who].machine = Some(machine);
+        actions.into_iter().for_each(|action| self.perform(who, action));
+        self.feed(who, Vec::new());
+    }
+
+    /// One batch of events, as the monitor gives it.
+    pub fn feed(&mut self, who: usize, events: Vec<Event>) {
+        for event in events.into_iter().chain([Event::Tick]) {
+            let contender = &mut self.contenders[who];
+            let Some(machine) = contender.machine.as_mut().filter(|_| !contender.has_ended) else {
+                return;
+            };
+            for action in machine.handle(self.now, event) {
+                self.log(|| format!("  {who} does {action:?}"));
+                self.perform(who, action);
+            }
+        }
+        let contender = &mut self.contenders[who];
+        let deadline = contender.machine.as_ref().and_then(Machine::next_deadline);
+        if let Some(deadline) =
+            deadline.filter(|&it| contender.timer.is_none_or(|timer| it < timer))
+        {
+            contender.timer = Some(deadline);
+            self.schedule(deadline.since(self.now), Happening::Timer(who));
+        }
+    }
+
+    pub fn on_timer(&mut self, who: usize) {
+        if self.contenders[who].timer.take_if(|timer| *timer <= self.now).is_some() {
+            self.feed(who, Vec::new());
+        }
+    }
+
+    pub fn deliver(&mut self, who: usize, run: u32, event: Event) {
+        let contender = &mut self.contenders[who];
+        let is_leader = contender.policy.wait == WaitPolicy::Leader;
+        let asks_to_end = match &event {
+            Event::Signal(signal, _) => {
+                signal.number != SIGUSR1 && !(is_leader && signal.number == SIGHUP)
+            }
+            Event::ParentDied => true,
+            _ if run != contender.job.run => return,
+            _ => false,
+        };
+        contender.was_asked_to_end |= asks_to_end && contender.machine.is_some();
+        let is_ctrl_c =
+            matches!(event, Event::Signal(Received { origin: Origin::Terminal, .. }, _));
+        let was_running = contender.job.command && contender.job.interrupts == 0;
+        self.feed(who, vec![event]);
+        let job = &self.contenders[who].job;
+        self.require(!(is_ctrl_c && was_running) || job.interrupts > 0, who, "swallowed a Ctrl-C");
+    }
+
+    pub fn signal(&mut self, who: usize, number: i32, origin: Origin) {
+        if origin == Origin::Terminal && self.contenders[who].is_at_terminal() {
+            self.signal_command(who, number);
+        }
+        self.relay(who, Event::Signal(Received { number, origin }, Recipient::Parent));
+    }
+
+    pub fn relay(&mut self, who: usize, event: Event) {
+        let arrival = self.now + self.any_time(60);
+        let contender = &mut self.contenders[who];
+        contender.parent_busy_until = arrival.max(contender.parent_busy_until);
+        let (delay, run) = (contender.parent_busy_until.since(self.now), contender.job.run);
+        self.schedule(delay, Happening::Deliver(who, run, event));
+    }
+
+    fn perform(&mut self, who: usize, action: Action) {
+        let job = &mut self.contenders[who].job;
+        let run = job.run;
+        match action {
+            Action::Acquire { after_outage } => {
+                self.start_worker(who, Phase::Waiting, after_outage)
+            }
+            Action::Reclaim => self.start_worker(who, Phase::Reclaiming, false),
+            Action::Send(command) => {
+                if matches!(command, LockCommand::Release { .. } | LockCommand::GiveBack) {
+                    self.require_no_job(who);
+                }
+                self.order(who, Order::Lock(command));
+            }
+            Action::Disconnect => {
+                self.require_no_job(who);
+                self.disconnect(who);
+            }
+            Action::StartJob => self.start_job(who),
+            Action::Forward(signal) => self.signal_command(who, signal),
+            Action::StopTree => {
+                job.interrupts += 1;
+                if !job.stubborn {
+                    self.end_tree(who, SIGTERM, 100);
+                }
+            }
+            Action::KillTree => {
+                if !std::mem::replace(&mut job.killed, true) {
+                    self.count("kills");
+                    self.end_tree(who, SIGKILL, 20);
+                }
+            }
+            Action::EndSessions if job.sql => self.order(who, Order::EndSessions),
+            Action::EndSessions => {
+                self.schedule(
+                    Duration::ZERO,
+                    Happening::Deliver(who, run, Event::Lock(LockEvent::SessionsEnded)),
+                );
+            }
+            Action::DismissClients if job.may_leave_a_daemon => {
+                (job.descendants, job.sql) = (false, false)
+            }
+            Action::SyncWithParent => self.relay(who, Event::ParentInSync),
+            Action::Report(Notice::SessionsAbandoned) => job.sql = false,
+            Action::Report(Notice::Delaying(delay)) => self.aim_at_delay(who, delay),
+            Action::Report(Notice::GivingBack) => self.count("give-backs"),
+            Action::Report(Notice::Reclaimed { survived: true }) => self.count("survived outages"),
+            Action::Report(Notice::Lost(_)) => {
+                self.require(
+                    self.kind != Kind::ShortOutage,
+                    who,
+                    "stopped its job for a short outage",
+                );
+            }
+            Action::RunEnded { last, .. } => self.contenders[who].has_ended = last,
+            Action::DismissClients | Action::Report(_) => {}
+        }
+    }
+
+    fn require_no_job(&mut self, who: usize) {
+        let job = &self.contenders[who].job;
+        self.require(!job.is_alive() && !job.sql, who, "let go while its job was alive");
+    }
+
+    fn start_job(&mut self, who: usize) {
+        self.count("jobs");
+        let starter = &self.contenders[who];
+        let is_promised = |other: &Contender| match self.kind {
+            _ if starter.shared && other.shared => false,
+            Kind::Revocation => !starter.came_in_the_gap && !other.came_in_the_gap,
+            Kind::Mixed => starter.policy.lease.survive.and(other.policy.lease.survive).is_some(),
+            _ => true,
+        };
+        let overlaps =
+            self.contenders.iter().any(|other| other.job.is_alive() && is_promised(other));
+        let was_asked_to_end = starter.was_asked_to_end;
+        self.require(!overlaps, who, "started beside another job");
+        self.require(!was_asked_to_end, who, "started after a request to end");
+
+        let run = self.contenders[who].job.run + 1;
+        let [descendants, stubborn, sql, crashes] =
+            [2, 2, 2, 8].map(|odds| self.random.u8(..odds) == 0);
+        self.contenders[who].job =
+            Job { run, command: true, descendants, stubborn, sql, ..Job::default() };
+        let [first, second] = [(); 2].map(|()| self.any_time(9000));
+        self.schedule(first, Happening::CommandEnds(who, run, if crashes { SIGKILL } else { 0 }));
+        self.schedule(second, Happening::DescendantsEnd(who, run));
+        // The moments around a start are where a Ctrl-C can be lost.
+        if self.kind != Kind::ShortOutage && self.random.u8(..20) == 0 {
+            let ctrl_c = Received { number: SIGINT, origin: Origin::Terminal };
+            self.relay(who, Event::Signal(ctrl_c, Recipient::Parent));
+        }
+    }
+
+    fn signal_command(&mut self, who: usize, signal: i32) {
+        let job = &mut self.contenders[who].job;
+        if job.command && ![SIGCONT, SIGUSR1].contains(&signal) {
+            job.interrupts += 1;
+            let run = job.run;
+            if !job.stubborn && signal != SIGHUP {
+                // Some die of the signal, and some catch it and exit.
+                let (delay, status) =
+                    (self.any_time(40), if self.random.bool() { signal } else { 0 });
+                self.schedule(delay, Happening::CommandEnds(who, run, status));
+            }
+        }
+    }
+
+    fn end_tree(&mut self, who: usize, signal: i32, within_millis: u64) {
+        let run = self.contenders[who].job.run;
+        for happening in
+            [Happening::CommandEnds(who, run, signal), Happening::DescendantsEnd(who, run)]
+        {
+            let delay = millis(1) + self.any_time(within_millis);
+            self.schedule(delay, happening);
+        }
+    }
+
+    pub fn command_ends(&mut self, who: usize, run: u32, status: i32) {
+        let contender = &mut self.contenders[who];
+        let waits_for_all = matches!(contender.policy.work, Work::Command { wait_all: true, .. });
+        let is_leader = contender.policy.wait == WaitPolicy::Leader;
+        let job = &mut contender.job;
+        if job.run == run && std::mem::take(&mut job.command) {
+            // A leader's daemon takes HUP as a reload.
+            let is_normal =
+                status == 0 && (job.interrupts == 0 || is_leader && !contender.was_asked_to_end);
+            job.sql &= !is_normal;
+            job.may_leave_a_daemon = is_normal && !waits_for_all;
+            let emptied = (!job.descendants).then_some(Event::TreeEmpty);
+            self.feed(
+                who,
+                [Event::CommandExited(ExitStatus::from_raw(status))]
+                    .into_iter()
+                    .chain(emptied)
+                    .collect(),
+            );
+        }
+    }
+
+    pub fn descendants_end(&mut self, who: usize, run: u32) {
+        let job = &mut self.contenders[who].job;
+        if job.run == run && std::mem::take(&mut job.descendants) && !job.command {
+            self.feed(who, vec![Event::TreeEmpty]);
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The calls that only Linux has. `macos.rs` has the same names with weaker meanings.
+
+mod proc;
+mod sockets;
+mod spawn;
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::signal::{SigEvent, SigevNotify, Signal};
+use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
+use nix::time::ClockId;
+use nix::unistd::Pid;
+
+pub use proc::*;
+pub use sockets::*;
+pub use spawn::spawn;
+
+pub const CLOCK: ClockId = ClockId::CLOCK_BOOTTIME;
+pub const HAS_SUBREAPER: bool = true;
+/// Where the system's root certificates may be, beside the places that openssl-probe knows.
+pub const ROOT_BUNDLES: [&str; 0] = [];
+
+/// Makes orphaned descendants our children, so that none can slip out of the tree.
+pub fn become_subreaper() -> nix::Result<()> {
+    nix::sys::prctl::set_child_subreaper(true)
+}
+
+/// The signals that only this system has and that daemons use.
+pub fn extra_signals() -> impl Iterator<Item = i32> {
+    [libc::SIGPWR].into_iter().chain(real_time_signals())
+}
+
+pub fn real_time_signals() -> std::ops::Range<i32> {
+    libc::SIGRTMIN()..libc::SIGRTMAX() + 1
+}
+
+pub fn sent_by_terminal(signal: &libc::siginfo_t) -> bool {
+    signal.si_code == libc::SI_KERNEL
+}
+
+/// Has the kernel KILL the socket's owner when its peer closes.
+pub fn kill_owner_on_hangup(socket: BorrowedFd<'_>) -> nix::Result<()> {
+    const F_SETSIG: i32 = 10;
+    // SAFETY: F_SETSIG takes an int and touches no memory.
+    Errno::result(unsafe { libc::fcntl(socket.as_raw_fd(), F_SETSIG, libc::SIGKILL) })?;
+    fcntl(socket, FcntlArg::F_SETFL(OFlag::O_ASYNC | OFlag::O_NONBLOCK)).map(drop)
+}
+
+/// A timer that counts suspend and fires with SIGCONT, so it also wakes a process that was stopped.
+pub struct WakeTimer(Timer);
+
+impl WakeTimer {
+    pub fn new() -> nix::Result<Self> {
+        let notify = SigevNotify::SigevSignal { signal: Signal::SIGCONT, si_value: 0 };
+        Timer::new(CLOCK, SigEvent::new(notify)).map(Self)
+    }
+
+    /// Fires after `delay`, and then again and again in case of another stop.
+    pub fn set(&mut self, delay: Option<Duration>) {
+        let first = delay.map_or(Duration::ZERO, |delay| delay.max(Duration::from_micros(1)));
+        let times = Expiration::IntervalDelayed(first.into(), Duration::from_millis(10).into());
+        let _ = self.0.set(times, TimerSetTimeFlags::empty());
+    }
+}
+
+/// A descriptor that becomes readable when the process ends. It needs Linux 5.3.
+pub fn watch_process(pid: Pid) -> Option<OwnedFd> {
+    // SAFETY: pidfd_open touches no memory.
+    let fd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0) }).ok()?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Some(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}

@@ -1,0 +1,45 @@
+//! Forking and starting threads, of which a process may do only one at a time.
+//!
+//! A child of a process with threads can inherit a lock that no thread will ever release. So
+//! [`SingleThreaded`] is needed to fork, and has to be given up before [`spawn_thread`] works.
+//! clippy.toml forbids every other way of starting a thread.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use nix::unistd::{ForkResult, Pid};
+
+static THREADS_ALLOWED: AtomicBool = AtomicBool::new(false);
+
+/// Proof that this process has never started a thread.
+pub struct SingleThreaded(());
+
+impl SingleThreaded {
+    /// There is only one.
+    pub fn take() -> Option<Self> {
+        static TAKEN: AtomicBool = AtomicBool::new(false);
+        (!TAKEN.swap(true, SeqCst)).then_some(Self(()))
+    }
+
+    /// Returns the child's pid in the parent.
+    pub fn fork(&self) -> nix::Result<Option<Pid>> {
+        // SAFETY: with one thread, no lock can be held by a thread that the child lacks.
+        Ok(match unsafe { nix::unistd::fork() }? {
+            ForkResult::Parent { child } => Some(child),
+            ForkResult::Child => None,
+        })
+    }
+
+    pub fn allow_threads(self) {
+        THREADS_ALLOWED.store(true, SeqCst);
+    }
+}
+
+/// Starts a thread that nobody joins. It fails while the process may still fork.
+pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    if !THREADS_ALLOWED.load(SeqCst) {
+        return Err(io::Error::other("the process may still fork"));
+    }
+    #[allow(clippy::disallowed_methods)]
+    std::thread::Builder::new().name(name.into()).spawn(body).map(drop)
+}
