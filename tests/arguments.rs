@@ -19,6 +19,7 @@ fn bad_input_exits_64_and_runs_nothing() {
         ("1 -w soon", "not a duration"),
         ("1 -w -1", "negative"),
         ("1 -w 100years", "at most 3650 days"),
+        ("1 -w '18446744073709551615s 1000000000ns'", "at most 3650 days"),
         ("1 -E 256", "0 to 255"),
         ("1 --ttl 0", "between 100ms and 24 days"),
         ("1 --ttl 25d", "between 100ms and 24 days"),

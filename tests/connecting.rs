@@ -201,6 +201,42 @@ fn database_url_stands_in_unless_contradicted() {
 }
 
 #[test]
+fn the_schemes_of_frameworks_count_unless_a_database_is_named() {
+    let server = Server::start();
+    server.sql("CREATE DATABASE shop");
+    let url = |scheme| format!("{scheme}://127.0.0.1:{}/shop?user=postgres", server.port);
+    for scheme in
+        ["postgis", "jdbc:postgresql", "pgsql", "pdo-pgsql", "timescale", "ecto", "POSTGRES"]
+    {
+        let shell = server.with("DATABASE_URL", url(scheme)).without("PGHOST");
+        shell.run("pglock -v 1 true").exits(0).says("locked 1 in shop@");
+        server
+            .run(&format!("pglock -v -d '{}' 1 true", url(scheme)))
+            .exits(0)
+            .says("locked 1 in shop@");
+    }
+    let shell = server.with("DATABASE_URL", url("postgis"));
+    shell.run("PGDATABASE=postgres pglock 1 true").exits(0).is_silent();
+    for (line, why) in [
+        ("PGDATABASE=postgres pglock -v", "since PGDATABASE names the database"),
+        ("pglock -v -d postgres", "since -d names the database"),
+        ("pglock -v", "since PGHOST names another server"),
+        ("DATABASE_URL=mysql://u:sesame@h/d pglock -v", "not a PostgreSQL URL"),
+    ] {
+        let said = shell
+            .run(&format!("{line} 1 true"))
+            .exits(0)
+            .says(why)
+            .says("locked 1 in postgres@")
+            .stderr;
+        assert_eq!(
+            (said.matches("ignoring DATABASE_URL").count(), said.contains("sesame")),
+            (1, false)
+        );
+    }
+}
+
+#[test]
 fn no_misplaced_password_is_shown() {
     let server = Server::start();
     let _holder = server.hold("postgres://u:sesame@h/d", "job");
@@ -208,6 +244,9 @@ fn no_misplaced_password_is_shown() {
         format!("-d postgres://127.0.0.1:{}/sesame@h/d 1 true", server.port),
         "-d postgres://127.0.0.1:sesame/x@h/d 1 true".into(),
         "-d jdbc:postgresql://u:sesame@h/d 1 true".into(),
+        "-d postgres:/app:sesame@host/db 1 true".into(),
+        "-d postgres//app:sesame@host/db 1 true".into(),
+        "--lock-db postgres://app:sesame@host/db 1 true".into(),
         "-h /postgres://u:sesame@h/d 1 true".into(),
         "-w postgres://user:sesame-and-a-good-deal-more-than-fits@h/d 1 true".into(),
         "--dbnme=postgres://u:sesame@h/d 1 true".into(),

@@ -133,3 +133,33 @@ fn killing_the_monitor_stops_the_commands_of_the_script_too() {
     script.finish().dies_of(SIGKILL);
     assert_eq!(server.turns(), "A B");
 }
+
+#[test]
+fn a_hold_looks_past_wrappers_to_the_script() {
+    let server = Server::start();
+    for wrapper in ["timeout 10", "timeout 10 env A=1 timeout --foreground 9", "flock file"] {
+        let held = "pglock --list 1 | grep -c 'held.*bash'";
+        assert_eq!(
+            server.ok(&format!(
+                "{wrapper} pglock --hold 1 && sleep .3 && {held} && pglock -u 1; exit"
+            )),
+            "1"
+        );
+    }
+}
+
+#[test]
+fn two_holds_side_by_side_both_return_when_the_key_was_busy() {
+    let server = Server::start();
+    let pooler = Pooler::start(&server, "transaction", 4);
+    for (shell, name) in [(&*server, "direct"), (&*pooler, "pooled")] {
+        let _holder = server.hold("1", name);
+        let script = shell.start(
+            "pglock --hold 1 & a=$!; pglock --hold 1 & wait $a && wait $! && pglock -u 1; exit",
+        );
+        until("both to wait", || script.stderr().matches("waiting").count() == 2);
+        server.open(name);
+        script.finish().exits(0);
+        assert_eq!(server.advisory_locks(), 0);
+    }
+}

@@ -104,3 +104,49 @@ fn the_slot_and_token_of_another_key_are_not_passed_on() {
         server.ok("pglock --fence --slots 2 1 pglock 2 env | grep ^PGLOCK_ | cut -d= -f1 | sort");
     assert_eq!(variables, "PGLOCK_BACKEND_PID\nPGLOCK_KEY");
 }
+
+#[test]
+fn crossed_shared_nesting_passes_exclusive_waiters() {
+    for pooled in [false, true] {
+        let server = Server::start();
+        let pooler = Pooler::start(&server, "transaction", 6);
+        let shell: &Shell = if pooled { &pooler } else { &server };
+        let readers = [("1", "2"), ("2", "1")].map(|(outer, inner)| {
+            let reader = shell
+                .start(&format!("pglock -s {outer} -c 'gate {outer}; pglock -s {inner} true'"));
+            server.await_file(&format!("{outer}.in"));
+            reader
+        });
+        let writers = ["1", "2"].map(|key| server.queue(&format!("pglock {key} true")));
+        server.open("1");
+        server.open("2");
+        readers.into_iter().chain(writers).for_each(|process| drop(process.finish().exits(0)));
+    }
+}
+
+#[test]
+fn from_another_namespace_it_says_why_it_waits() {
+    let server = Server::start();
+    for flags in ["--pid --fork --mount-proc", "--net"] {
+        let inner = format!("unshare --user --map-current-user {flags} pglock -q -w 1.5 1 true");
+        server
+            .run(&format!("pglock 1 {inner}"))
+            .exits(1)
+            .says("runs under that pglock but cannot reach it");
+    }
+    let script =
+        "pglock --hold 1; unshare --user --map-current-user --net pglock -w 3 1 true; exit";
+    server.run(script).exits(1).says("cannot reach it");
+}
+
+#[test]
+fn it_works_behind_a_pooler_that_keeps_its_own_application_name() {
+    let server = Server::start();
+    // In the startup packet alone, and in whatever pglock sets later too.
+    for packets in [1, usize::MAX] {
+        let relay = Relay::to(server.port);
+        relay.rename(packets);
+        let shell = server.over_tcp(relay.port).with("PGSSLMODE", "disable");
+        shell.ok("pglock --keepalive .05 1 -c 'sleep .2; pglock -n 1 true'");
+    }
+}

@@ -94,3 +94,14 @@ fn opposite_orders_never_deadlock() {
     }
     assert!(!server.log().contains("deadlock"));
 }
+
+#[test]
+fn a_waiter_that_needs_a_busy_key_does_not_keep_others_from_free_slots() {
+    let server = Server::start();
+    let pooler = Pooler::start(&server, "transaction", 3);
+    let _holders = [server.hold("--slots 3 1", "slot"), server.hold("2", "other")];
+    let _first = server.queue("pglock --slots 3 1 --also 2 true");
+    for shell in [&*server, &*pooler] {
+        shell.ok("pglock -q -w 20 --slots 3 1 true && pglock -n --slots 3 1 true");
+    }
+}

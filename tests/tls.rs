@@ -122,6 +122,7 @@ fn default_locations_system_roots_and_settings_that_libpq_would_ignore() {
     run("SSL_CERT_FILE=root.crt", "sslrootcert=system host=127.0.0.1")
         .exits(69)
         .says("not for 127.0.0.1");
+    run("SSL_CERT_DIR=missing:roots:crls", "sslrootcert=system").exits(0);
     run("", "sslrootcert=system").exits(69).says("not trusted");
     run("", "sslrootcert=system sslmode=require").exits(64).says("verify-full");
     run("", "sslmode=require sslrootcert=missing").exits(64).says("sslrootcert missing");
@@ -138,4 +139,20 @@ fn default_locations_system_roots_and_settings_that_libpq_would_ignore() {
     } else {
         69
     });
+}
+
+#[test]
+fn channel_binding_works_with_an_rsa_pss_signature() {
+    let ann = "PGUSER=ann PGPASSWORD=sesame";
+    compare(&server("pss"), &[(ann, "channel_binding=require", "ann|postgres|f|t")]);
+}
+
+#[test]
+fn a_cut_connection_is_told_in_plain_words() {
+    let server = server("server");
+    let relay = Relay::to(server.port);
+    let holder = server.over_tcp(relay.port).with("PGSSLMODE", "require").hold("1", "job");
+    relay.reset(true);
+    let said = holder.finish().exits(75).says("connection closed").stderr;
+    assert!(!said.contains(".c:") && !said.contains("error:"), "{said}");
 }

@@ -3,7 +3,7 @@
 use super::Server;
 
 /// `server` has only a common name, as the PostgreSQL manual makes it; `named` has alternative
-/// names; `other` is an unrelated authority; `revoked.crl` revokes `server`.
+/// names; `pss` is signed with RSA-PSS; `other` is an unrelated authority; `revoked.crl` revokes `server`.
 const SCRIPT: &str = r#"
 key='-newkey rsa:2048 -nodes'
 for ca in root other; do openssl req -x509 $key -subj /CN=$ca -keyout $ca.key -out $ca.crt; done
@@ -15,6 +15,8 @@ issue server localhost
 issue client by_cert
 echo 'subjectAltName = DNS:*.db.test, IP:127.0.0.1' >names
 issue named localhost -extfile names
+issue pss localhost -sha384 -sigopt rsa_padding_mode:pss
+mkdir roots; cp root.crt roots; openssl rehash roots
 openssl pkey -in client.key -aes256 -passout pass:phrase -out locked.key
 printf '[ca]\ndefault_ca=it\n[it]\ndatabase=index\ndefault_md=sha256\ndefault_crl_days=9\n' >ca.cnf
 : >index

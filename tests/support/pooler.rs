@@ -1,4 +1,4 @@
-//! PgBouncer in parent of a test's server. It is also the shell whose PG* variables point at it.
+//! A pooler in front of a test's server. It is also the shell whose PG* variables point at it.
 
 use std::ops::Deref;
 
@@ -7,38 +7,76 @@ use super::shell::Cleanup;
 use super::{Server, Shell, free_port, until};
 
 pub struct Pooler {
-    _process: Cleanup,
+    process: Option<Cleanup>,
     shell: Shell,
     pub port: u16,
-    log: String,
 }
 
 impl Pooler {
     pub fn start(server: &Server, mode: &str, size: u32) -> Self {
+        Self::with_settings(server, &format!("pool_mode = {mode}\ndefault_pool_size = {size}"))
+    }
+
+    /// Later settings override earlier ones.
+    pub fn with_settings(server: &Server, settings: &str) -> Self {
         let (port, dir) = (free_port(), server.dir.display());
-        server.write("users.txt", "\"postgres\" \"\"\n\"odd\" \"\"\n");
+        server.write("users.txt", "\"postgres\" \"sesame\"\n\"odd\" \"\"\n");
         let settings = format!(
             "[databases]\n* = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
              listen_port = {port}\nunix_socket_dir =\nauth_type = trust\nauth_file = {dir}/users.txt\n\
-             pool_mode = {mode}\ndefault_pool_size = {size}\nserver_login_retry = 0.1\n\
-             logfile = {dir}/{port}.log\n",
+             admin_users = postgres\npool_mode = transaction\nserver_login_retry = 0.1\n\
+             logfile = {dir}/{port}.log\n{settings}\n",
             server.port
         );
         server.write(&format!("{port}.ini"), &settings);
-        let process = Cleanup::around(
-            unprivileged("sh"),
-            &format!("pgbouncer {dir}/{port}.ini &"),
-            "kill -9 $!; wait",
-        );
-        let log = format!("{port}.log");
+        let mut pooler = Self { process: None, shell: server.over_tcp(port), port };
+        pooler.restart();
+        pooler
+    }
+
+    /// Kills it, if it runs, and starts it.
+    pub fn restart(&mut self) {
+        let (log, dir, port) =
+            (format!("{}.log", self.port), self.dir.display().to_string(), self.port);
+        let starts = self.read(&log).matches("process up").count();
+        self.process = None;
+        let start = format!("pgbouncer {dir}/{port}.ini &");
+        self.process = Some(Cleanup::around(unprivileged("sh"), &start, "kill -9 $!; wait"));
         until("PgBouncer, which scripts/test installs", || {
-            server.read(&log).contains("process up")
+            self.read(&log).matches("process up").count() > starts
         });
-        Self { _process: process, shell: server.over_tcp(port), port, log }
+    }
+
+    /// Pgpool-II, which sends every query that it may to the standby.
+    pub fn pgpool(primary: &Server, standby: &Server, settings: &str) -> Self {
+        let (port, dir) = (free_port(), primary.dir.display());
+        let backends = [primary, standby].into_iter().zip(0..).map(|(server, n)| {
+            format!("backend_hostname{n} = '127.0.0.1'\nbackend_port{n} = {}\nbackend_weight{n} = {n}\n", server.port)
+        });
+        let settings = format!(
+            "backend_clustering_mode = 'streaming_replication'\nlisten_addresses = '127.0.0.1'\nport = {port}\n\
+             pcp_listen_addresses = ''\npcp_port = {port}\nsocket_dir = '{dir}'\npcp_socket_dir = '{dir}'\n\
+             unix_socket_directories = '{dir}'\npid_file_name = '{dir}/{port}.pid'\nlogdir = '{dir}'\n\
+             pool_passwd = ''\nsr_check_user = 'postgres'\nnum_init_children = 16\nmax_pool = 2\n\
+             enable_shared_relcache = off\n{}{settings}\n",
+            backends.collect::<String>()
+        );
+        primary.write(&format!("{port}.conf"), &settings);
+        let start =
+            format!("pgpool -n -D -f {dir}/{port}.conf -F /dev/null >{dir}/{port}.log 2>&1 &");
+        // It can hang as it shuts down. The shell has a process group of its own.
+        let stop = "pid=$!; kill -QUIT $pid; (sleep 5; kill -9 0) & wait $pid; kill -9 0";
+        let process = Some(Cleanup::around(unprivileged("sh"), &start, stop));
+        let pooler = Self { process, shell: primary.over_tcp(port), port };
+        until("Pgpool-II, which scripts/test installs", || {
+            pooler.run("psql -Atc 'SELECT inet_server_port()'").stdout.trim()
+                == standby.port.to_string()
+        });
+        pooler
     }
 
     pub fn logins(&self) -> usize {
-        self.read(&self.log).matches("login attempt").count()
+        self.read(&format!("{}.log", self.port)).matches("login attempt").count()
     }
 }
 

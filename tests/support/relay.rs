@@ -22,6 +22,10 @@ struct State {
     dropped: bool,
     /// How many more queries get through before the silence.
     queries_left: Option<u32>,
+    /// The silence begins with the first query that has this text.
+    silent_at: Option<&'static str>,
+    /// How many of each connection's first packets get another name than pglock's.
+    renamed_packets: usize,
     /// Each connection's client side and server side.
     connections: Vec<[TcpStream; 2]>,
     /// Connections below this number tell the server nothing any more.
@@ -62,6 +66,20 @@ impl Relay {
         self.change(|state| state.queries_left = Some(queries));
     }
 
+    pub fn go_silent_at(&self, text: &'static str) {
+        self.change(|state| state.silent_at = Some(text));
+    }
+
+    /// Acts as a pooler that shows the server an application name of its own.
+    pub fn rename(&self, packets: usize) {
+        self.change(|state| state.renamed_packets = packets);
+    }
+
+    /// Like a NAT that forgets: neither side of the open connections hears anything more.
+    pub fn forget(&self) {
+        self.change(|state| state.abandoned = state.connections.len());
+    }
+
     /// Breaks the connections for the clients, and for the server only if it is `told`.
     pub fn reset(&self, told: bool) {
         self.change(|state| {
@@ -82,12 +100,19 @@ impl Relay {
 impl Shared {
     fn carry(&self, mut from: TcpStream, mut to: TcpStream, upward: bool, number: usize) {
         let mut buffer = [0; 16384];
-        loop {
+        for packet in 0.. {
             let length = from.read(&mut buffer).unwrap_or(0);
             let mut state = self.state.lock().unwrap();
             if upward && length > 0 && buffer[0] == b'Q' {
                 state.silent |= state.queries_left == Some(0);
                 state.queries_left = state.queries_left.and_then(|left| left.checked_sub(1));
+            }
+            let text = String::from_utf8_lossy(&buffer[..length]);
+            state.silent |= upward && state.silent_at.take_if(|at| text.contains(*at)).is_some();
+            for start in (0..length).filter(|_| upward && packet < state.renamed_packets) {
+                if buffer[start..length].starts_with(b"pglock ") {
+                    buffer[start..start + 6].copy_from_slice(b"pooler");
+                }
             }
             let state = self.changed.wait_while(state, |state| state.silent).unwrap();
             if number < state.abandoned {

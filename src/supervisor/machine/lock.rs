@@ -261,29 +261,21 @@ impl Machine {
     }
 
     pub(super) fn advance_lock(&mut self, now: Moment) {
-        match (&mut self.lock, self.job) {
-            (Lock::Released, _) => {}
-            (&mut Lock::Releasing { give_up_at, .. }, _) => {
-                if give_up_at <= now {
-                    self.abandon_release(None);
-                }
+        let is_due = self.step_deadline().is_some_and(|deadline| deadline <= now);
+        match (self.lock, self.job) {
+            (Lock::Releasing { .. }, _) if is_due => self.abandon_release(None),
+            (Lock::Releasing { .. } | Lock::Released, _) => {}
+            (_, Job::Gone) if is_due || self.hold_until().is_none() => self.release(now),
+            (_, Job::Gone) => {}
+            (Lock::Acquiring, _) if is_due => {
+                self.report(Notice::NoAnswerInTime);
+                self.run.outcome = Some(Outcome::Failed(Failure::NoServer));
+                self.end_run();
             }
-            (_, Job::Gone) => {
-                if self.hold_until().is_none_or(|until| until <= now) {
-                    self.release(now);
-                }
-            }
-            (Lock::Acquiring, _) => {
-                if self.overtime_deadline().is_some_and(|deadline| deadline <= now) {
-                    self.report(Notice::NoAnswerInTime);
-                    self.run.outcome = Some(Outcome::Failed(Failure::NoServer));
-                    self.end_run();
-                }
-            }
-            (Lock::Delaying { delay, .. }, _) => {
-                if delay.next_check.take_if(|due| *due <= now).is_some() {
-                    self.send(LockCommand::Check);
-                }
+            (Lock::Delaying { last_ack_sent_at, delay }, _) if is_due => {
+                self.send(LockCommand::Check);
+                self.lock =
+                    Lock::Delaying { last_ack_sent_at, delay: Delay { next_check: None, ..delay } };
             }
             _ => {}
         }
@@ -341,8 +333,9 @@ impl Machine {
         self.policy.wait == WaitPolicy::Leader
     }
 
-    pub(super) fn lock_deadline(&self) -> Option<Moment> {
-        let of_state = match (self.lock, self.job) {
+    /// When the lock's state has its next step to take, apart from the lease.
+    fn step_deadline(&self) -> Option<Moment> {
+        match (self.lock, self.job) {
             (Lock::Releasing { give_up_at, .. }, _) => Some(give_up_at),
             (Lock::Released, _) => None,
             (_, Job::Gone) => self.hold_until(),
@@ -350,7 +343,13 @@ impl Machine {
             (Lock::Delaying { delay, .. }, _) => delay.next_check,
             (Lock::Borrowed { usable_at }, Job::NotStarted) => Some(usable_at),
             _ => None,
-        };
-        [of_state, self.silence_deadline(), self.term_deadline()].into_iter().flatten().min()
+        }
+    }
+
+    pub(super) fn lock_deadline(&self) -> Option<Moment> {
+        [self.step_deadline(), self.silence_deadline(), self.term_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 }

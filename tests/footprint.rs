@@ -1,0 +1,56 @@
+//! The server is left as it was.
+
+use crate::support::*;
+
+#[test]
+fn a_crowd_of_waiters_leaves_connections_for_the_job_and_all_of_them_run() {
+    for limit in [
+        "ALTER SYSTEM SET max_connections = 23",
+        "ALTER ROLE odd CONNECTION LIMIT 20",
+        "ALTER DATABASE app CONNECTION LIMIT 20",
+    ] {
+        let server = Server::start();
+        for statement in ["CREATE ROLE odd LOGIN", "CREATE DATABASE app", limit] {
+            server.sql(statement);
+        }
+        server.control("restart");
+        let odd = server.with("PGUSER", "odd").with("PGDATABASE", "app");
+        let holder = odd.hold("1", "job");
+        let waiters: Vec<_> =
+            (0..24).map(|n| odd.start(&format!("pglock 1 -c 'echo {n} >>log'"))).collect();
+        waiters.iter().for_each(|waiter| waiter.await_stderr("waiting"));
+        server.await_sql("SELECT count(*) <= 16 FROM pg_stat_activity WHERE usename = 'odd' AND backend_start < now() - '1s'::interval", "t");
+        until("the job's connection", || odd.run("psql -c 'SELECT 1'").status == 0);
+        server.open("job");
+        waiters.into_iter().chain([holder]).for_each(|process| drop(process.finish().exits(0)));
+        assert_eq!(server.read("log").lines().count(), 24);
+    }
+}
+
+#[test]
+fn runs_add_no_rows_to_pg_stat_statements() {
+    let server = Server::with_settings("shared_preload_libraries = pg_stat_statements");
+    server.sql("CREATE EXTENSION pg_stat_statements");
+    let rows =
+        "SELECT count(*) FROM pg_stat_statements WHERE query NOT LIKE '%pg_stat_statements%'";
+    let run = |n: u32| server.ok(&format!("pglock name{n} -m 'message {n}' sleep .2"));
+    (0..3).for_each(|n| drop(run(n)));
+    let before = server.sql(rows);
+    (3..8).for_each(|n| drop(run(n)));
+    assert_eq!(server.sql(rows), before);
+}
+
+#[test]
+fn a_role_that_sets_its_role_can_leave_the_servers_queue() {
+    let server = Server::start();
+    server.sql(
+        "CREATE ROLE owner; CREATE ROLE odd LOGIN IN ROLE owner; ALTER ROLE odd SET role = owner",
+    );
+    let odd = server.with("PGUSER", "odd").with("PGDATABASE", "postgres");
+    let _holder = server.hold("1", "job");
+    odd.run("pglock --server-queue -w1 1 true").exits(1).says("timed out");
+    let waiter = server.queue_from(&odd, "pglock --server-queue 1 true");
+    waiter.signal(SIGTERM);
+    waiter.finish().dies_of(SIGTERM);
+    assert_eq!(server.sql("SELECT count(*) FROM pg_locks WHERE NOT granted"), "0");
+}
