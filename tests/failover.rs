@@ -2,19 +2,13 @@
 
 use crate::support::*;
 
-fn both(first: &Server, second: &Server) -> Shell {
-    first
-        .with("PGHOST", "127.0.0.1,127.0.0.1")
-        .with("PGPORT", format!("{},{}", first.port, second.port))
-}
-
 #[test]
 fn a_standby_is_skipped_in_a_list_and_refused_alone() {
     let primary = Server::start();
     let standby = primary.standby();
     standby.run("pglock 1 touch ran").exits(69).says("is a standby");
     standby.run("pglock --list").exits(69).says("is a standby");
-    let list = both(&standby, &primary);
+    let list = standby.host_list(&primary);
     list.run("PGTARGETSESSIONATTRS=standby pglock 1 touch ran").exits(69);
     assert!(!standby.has("ran"));
     let _holder = list.with("PGTARGETSESSIONATTRS", "prefer-standby").hold("1", "job");
@@ -36,7 +30,7 @@ fn a_restart_stops_the_holder_and_the_waiter_reconnects() {
 fn a_waiter_finds_the_promoted_server() {
     let primary = Server::start();
     let standby = primary.standby();
-    let list = both(&primary, &standby);
+    let list = primary.host_list(&standby);
     let holder = list.hold("1", "old");
     let waiter = primary.queue_from(&list, "pglock 1 gate new");
     primary.control("stop -m immediate");

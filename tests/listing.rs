@@ -106,3 +106,70 @@ fn bytes_that_are_no_text_do_not_break_the_list() {
     let _other = raw.start(r"(echo $'SELECT pg_advisory_lock(1) /* \xe9 */;'; gate job) | psql");
     until("the lock", || listed(&raw, "", "query") == "SELECT pg_advisory_lock(1) /* ? */;");
 }
+
+#[test]
+fn the_time_is_how_long_the_lock_has_been_held() {
+    let server = Server::start();
+    server.sql("CREATE ROLE ann LOGIN");
+    let pooler = Pooler::start(&server, "transaction", 6);
+    let first = server.hold("1 --also 2 --also 3 --also 4", "first");
+    let lines = [(&*server, "1"), (&*server, "--xact 2"), (&*pooler, "3"), (&*pooler, "--xact 4")];
+    let _next = lines.map(|(shell, lock)| shell.start(&format!("pglock {lock} gate next")));
+    let seconds = |shell: &Shell, field| -> Vec<u64> {
+        listed(shell, "", field).lines().filter_map(|value| value.parse().ok()).collect()
+    };
+    until("a long wait", || seconds(&server, "held_seconds").contains(&8));
+    server.open("first");
+    first.finish().exits(0);
+    until("all four", || seconds(&server, "held_seconds").len() == 4);
+    until("their timestamps", || {
+        seconds(&server.with("PGUSER", "ann").with("PGDATABASE", "postgres"), "held_seconds").len()
+            == 4
+    });
+    let (held, age) = (seconds(&server, "held_seconds"), seconds(&server, "age_seconds"));
+    assert!(held.iter().all(|held| held + 5 < age[0]), "{held:?} {age:?}");
+    let busy = server.run("pglock -n 1 true").stderr;
+    assert!(
+        busy.rsplit("age ").next().unwrap().trim_end_matches("s)\n").parse::<u64>().unwrap() + 4
+            < age[0],
+        "{busy}"
+    );
+    let _other = server.session("SELECT pg_advisory_lock(5)");
+    assert_eq!(listed(&server, "5", "held_seconds database"), "null postgres");
+}
+
+#[test]
+fn a_long_host_name_or_a_message_does_not_cost_the_key_its_name() {
+    let server = Server::start();
+    let host = "ip-10-120-33-207.eu-central-1.compute.internal.example.org";
+    let long = "a name that is a good deal too long to fit in any application name";
+    for (key, message) in [("nightly-report", "hello"), (long, "hello"), (long, &"x".repeat(2000))]
+    {
+        let inside = format!("hostname {host}; exec pglock \"$KEY\" -m {message} gate job");
+        let holder = server
+            .with("KEY", key)
+            .start(&format!("unshare --user --map-root-user --uts sh -c '{inside}'"));
+        until("the name", || {
+            listed(&server, "", "name message").starts_with(&format!("{key} {}", &message[..5]))
+        });
+        holder.signal(SIGTERM);
+        holder.finish();
+    }
+}
+
+#[test]
+fn other_databases_are_listed_with_all_and_pointed_out_for_a_key() {
+    let server = Server::start();
+    server.sql("CREATE DATABASE app");
+    server.run("pglock --list").exits(0).says("no advisory locks in postgres@");
+    let _holders =
+        [server.hold("-d app 1", "a"), server.hold("-d app @rails", "b"), server.hold("2", "c")];
+    assert_eq!(listed(&server, "--all", "database name"), "app null\napp @rails\npostgres null");
+    for key in ["1", "@rails"] {
+        server
+            .run(&format!("pglock --list {key}"))
+            .exits(0)
+            .says(&format!("{key} is held in database app"));
+    }
+    assert!(server.run("pglock --list 2").exits(0).stderr.is_empty());
+}

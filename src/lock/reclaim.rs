@@ -7,6 +7,8 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use postgres::error::SqlState;
+
 use super::Request;
 use super::attempt::Attempt;
 use super::backend::Backend;
@@ -62,6 +64,7 @@ pub fn run(request: &Arc<Request>, port: &Arc<Port>, lost: &OwnLock) {
         .into_iter()
         .map(|key| sql::call("advisory_xact_lock", key.reclaim_marker(), true));
     let mut redial = Redial::new(request, lost.host_index, markers.collect());
+    let mut told_of_drop = false;
     loop {
         let backend = redial.next(Duration::from_millis(5));
         reclaim.take_commands();
@@ -78,6 +81,10 @@ pub fn run(request: &Arc<Request>, port: &Arc<Port>, lost: &OwnLock) {
             Some(Err(error)) => error,
             None => continue,
         };
+        if error.is(&SqlState::INVALID_CATALOG_NAME) && !std::mem::replace(&mut told_of_drop, true)
+        {
+            port.notify(Notice::DatabaseDropped);
+        }
         if reclaim.releasing {
             return port.emit(LockEvent::Disconnected(error.text));
         }

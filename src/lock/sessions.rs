@@ -28,6 +28,10 @@ const STATEMENT_TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(500)];
 /// A backend starts a little after its client has connected, and clocks are read a little apart.
 const SLACK: Duration = Duration::from_millis(250);
+/// PgBouncer leaves a backend's name as it is for a client that gives none, so a tag can be stale.
+/// A tagged statement therefore counts only if it began before we did, and is ended only if it is
+/// still running after this long. That spares everything but such a client's long statements.
+const TAG_GRACE: Duration = Duration::from_millis(500);
 /// How long the parent waits, when nobody renews the lease.
 const PARENT_LIMIT: Duration = Duration::from_secs(5);
 /// A session that is only connected does nothing, and behind a pooler is no longer the job's.
@@ -160,7 +164,11 @@ impl Cleanup {
                 (&found.sockets[..], found.tag.iter().cloned().collect(), false)
             }
         };
-        let is_tagged = format!("{} AND {IS_BUSY}", has_tag(&tags));
+        let is_tagged = format!(
+            "{} AND {IS_BUSY} AND COALESCE({NOW} - date_part('epoch', least(xact_start, query_start)) >= {}, true)",
+            has_tag(&tags),
+            self.began.elapsed().saturating_sub(SLACK).as_secs_f64()
+        );
         let Some(sessions) = Sessions::read(backend, &is_tagged)? else {
             send(Message::Notice(Notice::SessionsAbandoned));
             send(Message::Event(LockEvent::SessionsEnded));
@@ -175,7 +183,11 @@ impl Cleanup {
                 continue;
             }
             remaining.push(session.pid);
-            if !self.signalled.contains(&session.pid) && !self.denied.contains(&session.pid) {
+            let is_due = by_socket || self.began.elapsed() >= TAG_GRACE;
+            if is_due
+                && !self.signalled.contains(&session.pid)
+                && !self.denied.contains(&session.pid)
+            {
                 match session.terminate(backend, if by_socket { "true" } else { &is_tagged }) {
                     Ok(true) => _ = self.signalled.insert(session.pid),
                     Err(error) if error.is(&SqlState::INSUFFICIENT_PRIVILEGE) => {

@@ -53,6 +53,8 @@ pub enum Notice {
     LostAfterJob(LossReason),
     /// After a loss, another client got the lock before we could take it back.
     TakenBy(Option<Box<Entry>>),
+    /// After a loss, the lock's database turned out to be gone.
+    DatabaseDropped,
     GivingUpHold {
         signal: i32,
     },

@@ -129,7 +129,7 @@ fn database_url(
             let ours = if url.may_have_spilled { "(hidden)" } else { ours };
             bail!(
                 "DATABASE_URL names {name} {ours}, but {rival} names {theirs}; \
-                 unset one of them, or choose with -d"
+                 unset one of them, or choose with -d. To lock in another database of the same server, use --lock-db"
             );
         }
     }

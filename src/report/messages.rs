@@ -193,6 +193,10 @@ fn words(subject: &Subject, notice: &Notice) -> (Level, String) {
                 taker.as_deref().map_or("another client".into(), client)
             ),
         ),
+        Notice::DatabaseDropped => (
+            Error,
+            format!("the database of {lock} has been dropped; to drop it under a lock, lock in another with --lock-db"),
+        ),
         Notice::GivingUpHold { signal } => {
             (Error, format!("giving up {lock} on {}; {}", signal::name(*signal), subject.consequence()))
         }

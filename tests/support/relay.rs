@@ -18,6 +18,7 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
+    target: u16,
     silent: bool,
     dropped: bool,
     /// How many more queries get through before the silence.
@@ -36,6 +37,7 @@ impl Relay {
     pub fn to(target: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let relay = Self { port: listener.local_addr().unwrap().port(), shared: Arc::default() };
+        relay.retarget(target);
         let shared = Arc::clone(&relay.shared);
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -43,7 +45,7 @@ impl Relay {
                 if state.dropped {
                     return;
                 }
-                let Ok(server) = TcpStream::connect(("127.0.0.1", target)) else { continue };
+                let Ok(server) = TcpStream::connect(("127.0.0.1", state.target)) else { continue };
                 let number = state.connections.len();
                 for (from, to, upward) in [(&client, &server, true), (&server, &client, false)] {
                     to.set_nodelay(true).unwrap();
@@ -55,6 +57,11 @@ impl Relay {
             }
         });
         relay
+    }
+
+    /// Where new connections go.
+    pub fn retarget(&self, target: u16) {
+        self.change(|state| state.target = target);
     }
 
     /// While silent it passes on nothing, not even a close, and afterwards catches up as TCP does.

@@ -127,6 +127,12 @@ impl Server {
         self.over_tcp(self.port)
     }
 
+    /// This server and then the other, as a list of hosts.
+    pub fn host_list(&self, other: &Self) -> Shell {
+        self.with("PGHOST", "127.0.0.1,127.0.0.1")
+            .with("PGPORT", format!("{},{}", self.port, other.port))
+    }
+
     pub fn client(&self) -> Client {
         let mut config = Client::configure();
         config.host_path(&self.dir).port(self.port).user("postgres").application_name("bystander");

@@ -1,0 +1,287 @@
+//! A stopped job is stopped on the server too, and nobody else is.
+
+use crate::support::process::Process;
+use crate::support::*;
+
+const WORK: &str = "SELECT pg_sleep(600) AS job";
+const WORKING: &str =
+    "SELECT count(*) FROM pg_stat_activity WHERE query LIKE '% AS job' AND state = 'active'";
+const STANDING_BY: &str =
+    "SELECT count(*) FROM pg_stat_activity WHERE query LIKE '% AS bystander' AND state = 'active'";
+
+#[derive(Clone, Copy, Debug)]
+enum Stop {
+    Term,
+    KillParent,
+    KillMonitor,
+    Revoke,
+    KillCommand,
+}
+
+/// The same role, program and way in as the job's.
+fn bystander(server: &Server, shell: &Shell) -> Process {
+    let bystander = shell.start("psql -c 'SELECT pg_sleep(600) AS bystander'");
+    server.await_sql(STANDING_BY, 1);
+    bystander
+}
+
+/// A waiter whose command prints how many of the job's statements are still running.
+fn next_job(server: &Server, options: &str) -> Process {
+    server.queue_from(
+        &server.with("SQL", WORKING),
+        &format!("pglock -q {options} 1 psql -Atc \"$SQL\""),
+    )
+}
+
+fn stop_in_every_way(server: &Server, shell: &Shell, options: &str) {
+    server.sql("CREATE DATABASE other");
+    let _bystander = bystander(server, shell);
+    for client in ["psql -d other -c", "query.py"] {
+        for stop in
+            [Stop::Term, Stop::KillParent, Stop::KillMonitor, Stop::Revoke, Stop::KillCommand]
+        {
+            let job = format!("echo \\$\\$ >pid; exec {client} '{WORK}'");
+            let holder = shell.start(&format!("pglock {options} 1 -c \"{job}\""));
+            server.await_sql(WORKING, 1);
+            let next = next_job(server, "");
+            match stop {
+                Stop::Term => holder.signal(SIGTERM),
+                Stop::KillParent => holder.signal(SIGKILL),
+                Stop::KillMonitor => holder.signal_monitor(SIGKILL),
+                Stop::Revoke => server.revoke(1),
+                Stop::KillCommand => {
+                    // By then pglock has long looked at the job's sockets.
+                    server.await_sql(&format!("{WORKING} AND now() > backend_start + '1.5s'"), 1);
+                    server.ok("kill -9 $(cat pid)");
+                }
+            }
+            assert_eq!(
+                next.finish().exits(0).stdout,
+                "0\n",
+                "{client} {stop:?}: {}",
+                holder.stderr()
+            );
+            assert!(!holder.finish().stderr.contains("may still run"));
+        }
+        let limited = format!("pglock --max-runtime 2 {options} 1 {client} '{WORK}'");
+        shell.run(&limited).exits(124);
+        assert_eq!([server.sql(WORKING), server.sql(STANDING_BY)], ["0", "1"]);
+    }
+}
+
+#[test]
+fn over_tcp_with_no_option() {
+    let server = Server::start();
+    stop_in_every_way(&server, &server.tcp(), "");
+}
+
+#[test]
+fn over_the_socket_with_no_option() {
+    let server = Server::start();
+    stop_in_every_way(&server, &server, "");
+}
+
+#[test]
+fn through_pgbouncer_with_tags() {
+    let server = Server::start();
+    stop_in_every_way(&server, &Pooler::start(&server, "transaction", 6), "--tag-sessions");
+}
+
+#[test]
+fn a_job_may_use_tcp_while_the_lock_uses_the_socket_and_a_script_counts_too() {
+    let server = Server::start();
+    let _bystander = bystander(&server, &server.tcp());
+    for line in ["pglock 1", "pglock --hold 1;"] {
+        let holder = server.start(&format!("{line} psql -h 127.0.0.1 -c '{WORK}'; exit"));
+        server.await_sql(WORKING, 1);
+        let next = next_job(&server, "");
+        server.revoke(1);
+        assert_eq!(next.finish().exits(0).stdout, "0\n", "{}", holder.stderr());
+    }
+    assert_eq!(server.sql(STANDING_BY), "1");
+}
+
+#[test]
+fn sessions_that_cannot_be_identified_are_left_and_told_of() {
+    let server = Server::start();
+    let (pooler, relay) = (Pooler::start(&server, "transaction", 6), Relay::to(server.port));
+    for (shell, running) in [(&*pooler, 1), (&server.over_tcp(relay.port), 2)] {
+        // The relay stands for address translation, on a host whose processes are hidden.
+        let hidden = "exec unshare --user --map-current-user --pid --fork --mount-proc";
+        let holder = shell.start(&format!("{hidden} pglock 1 psql -c '{WORK}'"));
+        server.await_sql(WORKING, running);
+        holder.signal_monitor(SIGTERM);
+        let said = holder.finish().says("SQL may still run").says("--tag-sessions").stderr;
+        assert_eq!((said.lines().count(), server.sql(WORKING)), (1, running.to_string()));
+    }
+    let holder = pooler.hold("1", "no-sql");
+    holder.signal(SIGTERM);
+    holder.finish().dies_of(SIGTERM).is_silent();
+}
+
+#[test]
+fn a_connection_that_the_job_only_inherited_is_not_the_jobs() {
+    let server = Server::start();
+    server.write(
+        "caller.py",
+        "import socket, struct, subprocess, sys, time\n\
+         s = socket.create_connection(('127.0.0.1', int(sys.argv[1])))\n\
+         start = struct.pack('!I', 196608) + b'user\\0postgres\\0application_name\\0caller\\0\\0'\n\
+         s.sendall(struct.pack('!I', len(start) + 4) + start)\n\
+         s.recv(4096)\n\
+         subprocess.run('pglock --max-runtime .3 1 gate job'.split(), pass_fds=[s.fileno()])\n\
+         subprocess.run(['psql', '-Atc', \"SELECT count(*) FROM pg_stat_activity WHERE application_name = 'caller'\"])\n",
+    );
+    assert_eq!(server.tcp().ok("/usr/bin/python3 caller.py $PGPORT"), "1");
+}
+
+#[test]
+fn a_role_that_may_not_end_them_keeps_the_lock_until_they_end_or_a_signal() {
+    let server = Server::start();
+    server.sql("CREATE ROLE odd LOGIN IN ROLE pg_read_all_stats");
+    for by_signal in [false, true] {
+        let holder =
+            server.tcp().start(&format!("pglock -U odd -d postgres --ttl 3 1 psql -c '{WORK}'"));
+        server.await_sql(WORKING, 1);
+        let backend = server.holders(1);
+        holder.signal(SIGTERM);
+        holder.await_stderr("may not end the sessions");
+        if by_signal {
+            holder.signal(SIGTERM);
+            holder.finish().dies_of(SIGTERM).says("SQL may still run");
+        } else {
+            throughout(seconds(4), "the lock", || server.holders(1) == backend);
+            server.sql(&WORKING.replace("count(*)", "pg_cancel_backend(pid)"));
+            assert_eq!(holder.finish().dies_of(SIGTERM).stderr.lines().count(), 1);
+        }
+    }
+}
+
+#[test]
+fn what_a_job_left_is_ended_only_by_an_exclusive_holder_that_asks_for_it() {
+    let server = Server::start();
+    server.sql("CREATE DATABASE other");
+    let pooler = Pooler::start(&server, "transaction", 6);
+    let _bystander = bystander(&server, &pooler);
+    let daemon =
+        pooler.start(&format!("pglock --tag-sessions 1 -c \"psql -c '{WORK}' & gate job\""));
+    server.await_sql(WORKING, 1);
+    server.open("job");
+    daemon.finish().exits(0).is_silent();
+    for options in [
+        "1",
+        "--tag-sessions 2",
+        "--tag-sessions -d other 1",
+        "--tag-sessions -s 1",
+        "--tag-sessions --slots 2 1",
+        "1 pglock --tag-sessions 1",
+    ] {
+        server.run(&format!("pglock {options} true")).exits(0).is_silent();
+        assert_eq!(server.sql(WORKING), "1", "{options}");
+    }
+    let ender = server.with("SQL", WORKING).run("pglock --tag-sessions 1 psql -Atc \"$SQL\"");
+    assert_eq!(ender.exits(0).says("ended 1 session that an earlier run left").stdout, "0\n");
+    assert_eq!(server.sql(STANDING_BY), "1");
+}
+
+#[test]
+fn the_next_holder_ends_the_statements_of_a_host_that_died_even_nested_ones() {
+    let server = Server::start();
+    let pooler = Pooler::start(&server, "transaction", 6);
+    let holder =
+        pooler.start(&format!("pglock --tag-sessions 1 pglock --tag-sessions 2 psql -c '{WORK}'"));
+    server.await_sql(WORKING, 1);
+    let next = next_job(&server, "--tag-sessions");
+    let pglocks = server.ok("for p in /proc/[0-9]*; do [ $p/cwd -ef . ] && grep -qa 'pg_sleep' $p/cmdline && [ ${p#/proc/} != $$ ] && echo ${p#/proc/}; done; :");
+    let pglocks = pglocks.replace('\n', " ");
+    server.run(&format!("kill -STOP {pglocks}; kill -9 {pglocks}"));
+    holder.finish().dies_of(SIGKILL);
+    assert_eq!(next.finish().exits(0).stdout, "0\n");
+}
+
+#[test]
+fn stopping_a_nested_or_shared_job_spares_the_sessions_of_the_others() {
+    let server = Server::start();
+    let pooler = Pooler::start(&server, "transaction", 8);
+    let stopped = format!("pglock --tag-sessions -s --max-runtime 1 1 psql -c '{WORK}'");
+    server.write(
+        "job",
+        &format!(
+            "psql -c 'SELECT pg_sleep(600) AS bystander' & {stopped}; echo $? >status; gate job"
+        ),
+    );
+    let _outer = pooler.start("pglock --tag-sessions -s 1 sh job");
+    assert_eq!(server.await_file("status"), "124");
+    pooler.run(&stopped).exits(124);
+    assert_eq!([server.sql(WORKING), server.sql(STANDING_BY)], ["0", "1"]);
+}
+
+/// PgBouncer leaves the tag on a backend for a client that has no name, unless it adds one.
+#[test]
+fn a_pooled_backend_that_has_gone_on_to_another_client_is_left_alone() {
+    for (settings, name, script) in [
+        ("", "named", "SELECT pg_sleep(600) AS bystander"),
+        ("application_name_add_host = 1", "", "SELECT pg_sleep(600) AS bystander"),
+        ("", "", "SELECT pg_sleep(.1) AS bystander\\watch 0.001"),
+    ] {
+        let server = Server::start();
+        let pooler = Pooler::with_settings(&server, &format!("default_pool_size = 1\n{settings}"));
+        let job = format!(
+            "pglock --tag-sessions 1 psql -h 127.0.0.1 -p {} -Atc 'SELECT pg_backend_pid()'",
+            pooler.port
+        );
+        let backend = server.ok(&job);
+        assert_eq!(server.ok(&job), backend);
+        let mut bystander = pooler.start(&format!("psql -d application_name={name} <<<'{script}'"));
+        server.await_sql(STANDING_BY, 1);
+        for _ in 0..3 {
+            server.run("pglock --tag-sessions 1 true").exits(0).is_silent();
+        }
+        assert!(bystander.is_running());
+    }
+}
+
+#[test]
+fn a_run_that_ends_normally_sends_nothing_more() {
+    let server = Server::with_settings("log_statement = all\nlog_line_prefix = '%a '");
+    for options in ["", "--tag-sessions"] {
+        let log = server.log().len();
+        server.tcp().ok(&format!("pglock -q {options} 1 psql -c 'SELECT pg_sleep(.3)'"));
+        // The first round trip, a heartbeat with its message, and the release.
+        assert_eq!(
+            server.log()[log..].lines().filter(|line| line.starts_with("pglock ")).count(),
+            4
+        );
+    }
+}
+
+#[test]
+fn a_stopped_pg_repack_leaves_no_trigger() {
+    let server = Server::with_repack();
+    server.sql(
+        "CREATE EXTENSION pg_repack; CREATE TABLE big (id int PRIMARY KEY); INSERT INTO big VALUES (1);
+         CREATE FUNCTION slow(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+           IF current_setting('application_name') = 'pg_repack' THEN PERFORM pg_sleep(600); END IF; RETURN $1; END $$;
+         CREATE INDEX ON big (slow(id))",
+    );
+    server.write("repack.sh", "#!/bin/sh\npg_repack -d postgres -t big\necho done\n");
+    server.ok("chmod +x repack.sh");
+    let _bystander = bystander(&server, &server);
+    let left = "SELECT (SELECT count(*) FROM pg_trigger WHERE tgname = 'repack_trigger'), count(*) FROM pg_tables WHERE schemaname = 'repack'";
+    for job in ["./repack.sh", "pg_repack -d postgres -t big"] {
+        for stop in ["term", "--max-runtime 3", "revoke"] {
+            let options = if stop.starts_with('-') { stop } else { "" };
+            let holder = server.start(&format!("pglock {options} 12345 -- {job}"));
+            server.await_sql("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pg_repack' AND wait_event = 'PgSleep'", 1);
+            assert_eq!(server.sql(left), "1|2");
+            match stop {
+                "term" => holder.signal(SIGTERM),
+                "revoke" => server.revoke(12345),
+                _ => {}
+            }
+            let output = holder.finish();
+            assert_eq!(server.sql(left), "0|0", "{output:?}");
+        }
+    }
+    assert_eq!(server.sql(STANDING_BY), "1");
+}
