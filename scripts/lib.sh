@@ -36,6 +36,10 @@ need() {
   command -v "$1" >/dev/null || install_package "${2:-$1}" "${@:3}"
 }
 
+debian_arch() {
+  if [[ $1 == x86_64 ]]; then echo amd64; else echo arm64; fi
+}
+
 # The bundled OpenSSL is built with these.
 need_build_tools() {
   need cc gcc

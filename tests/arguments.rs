@@ -131,3 +131,23 @@ fn completions_manual_page_and_reference_know_every_option() {
         shell.ok("source <(pglock --completions bash); complete -p pglock").contains("_pglock")
     );
 }
+
+#[test]
+fn the_manual_page_renders_with_its_sections_and_examples() {
+    let output = Shell::new().run("pglock --man | groff -man -Tascii -ww -P-cbou").exits(0);
+    let headings: Vec<&str> =
+        output.stdout.lines().filter(|line| line.starts_with(char::is_uppercase)).collect();
+    let expected = [
+        "NAME",
+        "SYNOPSIS",
+        "DESCRIPTION",
+        "OPTIONS",
+        "EXIT STATUS",
+        "ENVIRONMENT",
+        "EXAMPLES",
+        "CAVEATS",
+        "SEE ALSO",
+    ];
+    assert_eq!((&headings[1..], output.stderr.as_str()), (&expected[..], ""));
+    assert!(output.stdout.lines().any(|line| line.trim() == "pglock -w 5m deploy -- ./migrate.sh"));
+}

@@ -22,6 +22,8 @@ fn statuses_match_whoever_holds_the_lock() {
             "-n -s -x",
             "-n -e -s",
             "-sn",
+            "--nonbl --s",
+            "--time .1 --conflict=5 --ex",
             "-w 0",
             "-w .1 -s",
             "--wait 0.1",

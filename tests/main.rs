@@ -5,6 +5,7 @@
 mod architecture;
 mod arguments;
 mod command;
+mod completions;
 mod connecting;
 mod defaults;
 mod diagnostics;

@@ -24,7 +24,7 @@ fn server(certificate: &str) -> Server {
         "install -D -m 600 client.key own/.postgresql/postgresql.key; cp client.crt own/.postgresql/postgresql.crt
          cp root.crt own/.postgresql; install -D other.crt wrong/.postgresql/root.crt
          install -D root.crt revoked/.postgresql/root.crt; cp revoked.crl revoked/.postgresql/root.crl
-         install -m 600 client.key my.key; install -m 600 locked.key my-locked.key; install -m 644 client.key open.key",
+         install -m 600 client.key my.key; install -m 600 locked.key my-locked.key; install -m 600 old.key my-old.key; install -m 644 client.key open.key",
     );
     server
 }
@@ -96,6 +96,7 @@ fn client_certificates_and_channel_binding() {
             (by_cert, "sslkey=my.key", "by_cert|postgres|f|t"),
             (by_cert, "sslkey=my-locked.key sslpassword=phrase", "by_cert|postgres|f|t"),
             (by_cert, "sslkey=my-locked.key sslpassword=sesame", "-"),
+            (by_cert, "sslkey=my-old.key sslpassword=phrase", "by_cert|postgres|f|t"),
             (by_cert, "sslkey=open.key", "-"),
             ("", "user=by_cert", "-"),
             (ann, "channel_binding=require", "ann|postgres|f|t"),
@@ -142,9 +143,26 @@ fn default_locations_system_roots_and_settings_that_libpq_would_ignore() {
 }
 
 #[test]
-fn channel_binding_works_with_an_rsa_pss_signature() {
-    let ann = "PGUSER=ann PGPASSWORD=sesame";
-    compare(&server("pss"), &[(ann, "channel_binding=require", "ann|postgres|f|t")]);
+fn verification_and_channel_binding_work_with_unusual_signatures() {
+    let (ann, settings) = (
+        "PGUSER=ann PGPASSWORD=sesame",
+        "channel_binding=require sslmode=verify-full sslrootcert=root.crt",
+    );
+    for certificate in ["pss", "sha3"] {
+        compare(&server(certificate), &[(ann, settings, "ann|postgres|f|t")]);
+    }
+}
+
+#[test]
+fn openssls_reasons_are_told_in_words() {
+    let server = server("server");
+    let run =
+        |settings| server.tcp().run(&format!("pglock -d 'sslmode=require {settings}' 1 true"));
+    run("sslrootcert=alive").exits(64).says("no certificate or crl found");
+    run("sslcert=alive sslkey=my.key").exits(64).says("no start line");
+    run("ssl_min_protocol_version=TLSv1.3 ssl_max_protocol_version=TLSv1.2")
+        .exits(69)
+        .says("no protocols available");
 }
 
 #[test]

@@ -22,6 +22,8 @@ const PGLOCK: &str = WRAPPERS[1].1;
 enum Transport {
     Socket,
     Tls,
+    /// TLS by the default `sslmode`.
+    Prefer,
 }
 
 fn command(transport: Transport, wrapper: &str, job: &str) -> Command {
@@ -30,6 +32,7 @@ fn command(transport: Transport, wrapper: &str, job: &str) -> Command {
     let (host, mode) = match transport {
         Transport::Socket => (env::current_dir().unwrap().display().to_string(), "disable"),
         Transport::Tls => ("127.0.0.1".into(), "require"),
+        Transport::Prefer => ("127.0.0.1".into(), "prefer"),
     };
     let url = format!(
         "postgres:///postgres?host={host}&sslmode={}",
@@ -143,8 +146,16 @@ fn compare(title: &str, wrappers: &[(&str, &str)], rounds: usize, measure: impl 
     }
 }
 
-fn start_up(transport: Transport, title: &str, wrappers: &[(&str, &str)]) {
-    compare(title, wrappers, 101, |wrapper| {
+/// The wrappers, with another pglock after this one if `BENCH_OTHER` names one.
+fn with_other(wrappers: &[(&'static str, &'static str)]) -> Vec<(&'static str, &'static str)> {
+    let other = env::var("BENCH_OTHER")
+        .ok()
+        .map(|path| ("the other pglock", &*format!("{path} -q 1 --").leak()));
+    wrappers.iter().copied().chain(other).collect()
+}
+
+fn start_up(transport: Transport, title: &str, wrappers: &[(&'static str, &'static str)]) {
+    compare(title, &with_other(wrappers), 101, |wrapper| {
         // The last backend is still exiting.
         sleep(Duration::from_millis(5));
         milliseconds(command(transport, wrapper, "true"))
@@ -188,9 +199,17 @@ fn footprint() {
         pids.iter().map(|pid| total(&format!("/proc/{pid}/smaps_rollup"), label)).sum::<f64>()
     });
     release(holder, || ());
+    let holders: Vec<Child> = (0..20)
+        .map(|_| command(Transport::Tls, "pglock -s 1 --", "sleep 4").spawn().unwrap())
+        .collect();
+    sleep(Duration::from_secs(3));
+    let pids = holders.iter().flat_map(both_processes);
+    let of_twenty: f64 = pids.map(|pid| total(&format!("/proc/{pid}/smaps_rollup"), "Pss:")).sum();
+    holders.into_iter().for_each(|mut holder| assert!(holder.wait().unwrap().success()));
     println!("\nHolding over TLS, all threads of both processes");
     println!("  {:<34}{:9.2} MiB", "memory (PSS)", memory / 1024.0);
     println!("  {:<34}{:9.2} MiB", "of which not shared code", private / 1024.0);
+    println!("  {:<34}{:9.2} MiB", "PSS for each of 20 holders", of_twenty / 20.0 / 1024.0);
     println!("  {:<34}{:9}", "wake-ups in 8 s between heartbeats", counts[1] - counts[0]);
     println!("  {:<34}{:9}", "wake-ups for one heartbeat", counts[2] - counts[1]);
 }
@@ -213,6 +232,16 @@ fn drain(count: usize) -> f64 {
     (last - ended) / count as f64
 }
 
+fn drain_pooled(wrapper: &str) -> f64 {
+    let wrapper = wrapper.replace(" -q ", " -q -p 6432 ");
+    let (holder, waiters): (_, Vec<_>) =
+        (holder(Transport::Socket, &wrapper), (0..20).map(|_| waiter(&wrapper)).collect());
+    sleep(Duration::from_secs(2));
+    settle();
+    let (ended, last) = release(holder, || waiters.into_iter().map(finish).fold(0.0, f64::max));
+    last - ended
+}
+
 fn repack(wrapper: &str) -> f64 {
     let repack = "pg_repack -d postgres";
     if wrapper.is_empty() {
@@ -233,11 +262,12 @@ fn main() {
     }
     if wanted("tls") {
         start_up(Transport::Tls, "Running true, TCP with TLS and SCRAM", &WRAPPERS[..4]);
+        start_up(Transport::Prefer, "The same with sslmode=prefer", &WRAPPERS[..3]);
     }
     if wanted("hand-off") {
         let wrappers =
             [&WRAPPERS[..], &[("pglock --server-queue", "pglock -q --server-queue 1 --")]].concat();
-        compare("Hand-off", &wrappers, 21, |wrapper| hand_off(wrapper, wrapper));
+        compare("Hand-off", &with_other(&wrappers), 21, |wrapper| hand_off(wrapper, wrapper));
     }
     if wanted("crash") {
         slow_hand_offs();
@@ -250,6 +280,9 @@ fn main() {
         compare("Time for each hand-off in a line", &lines, 5, |count| {
             drain(count.parse().unwrap())
         });
+    }
+    if wanted("pooled") {
+        compare("A line of 20 behind PgBouncer", &with_other(&WRAPPERS[1..2]), 5, drain_pooled);
     }
     if wanted("repack") {
         let holders = [

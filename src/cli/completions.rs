@@ -1,9 +1,65 @@
-//! Shell completions.
+//! Shell completions. clap's own cannot tell the key from the command, so the three usual shells have
+//! scripts of ours, into which the options and the tools' keys are filled.
 
+use clap::{Arg, ValueHint};
 use clap_complete::Shell;
 
+use crate::model::key::tools;
+
 pub fn generate(shell: Shell, mut definition: clap::Command) -> Vec<u8> {
-    let mut text = Vec::new();
-    clap_complete::generate(shell, &mut definition, "pglock", &mut text);
-    text
+    definition.build();
+    let options: Vec<&Arg> = definition
+        .get_arguments()
+        .filter(|arg| !arg.is_positional() && !arg.is_hide_set())
+        .collect();
+    let (template, describe): (&str, fn(&Arg) -> String) = match shell {
+        Shell::Bash => (include_str!("completions/pglock.bash"), |arg| names(arg).join(" ")),
+        Shell::Zsh => (include_str!("completions/pglock.zsh"), for_zsh),
+        Shell::Fish => (include_str!("completions/pglock.fish"), for_fish),
+        _ => {
+            let mut text = Vec::new();
+            clap_complete::generate(shell, &mut definition, "pglock", &mut text);
+            return text;
+        }
+    };
+    let valued: Vec<String> =
+        options.iter().filter(|arg| takes_value(arg)).flat_map(|arg| names(arg)).collect();
+    let described: Vec<String> = options.into_iter().map(describe).collect();
+    let script = template
+        .replace("%OPTIONS%", &described.join("\n"))
+        .replace("%VALUED%", &valued.join(" "))
+        .replace("%KEYS%", &tools::completions().collect::<Vec<_>>().join(" "));
+    script.into_bytes()
+}
+
+fn takes_value(arg: &Arg) -> bool {
+    arg.get_action().takes_values()
+}
+
+fn names(arg: &Arg) -> Vec<String> {
+    let short = arg.get_short().map(|short| format!("-{short}"));
+    short.into_iter().chain(arg.get_long().map(|long| format!("--{long}"))).collect()
+}
+
+fn help(arg: &Arg) -> String {
+    arg.get_help().map(ToString::to_string).unwrap_or_default()
+}
+
+fn for_zsh(arg: &Arg) -> String {
+    let help = help(arg).replace('\'', r"'\''");
+    names(arg).iter().map(|name| format!("    '{name}:{help}'")).collect::<Vec<_>>().join("\n")
+}
+
+fn for_fish(arg: &Arg) -> String {
+    let short = arg.get_short().map(|short| format!(" -s {short}")).unwrap_or_default();
+    let value = match (arg.get_id().as_str(), arg.get_value_hint()) {
+        ("also", _) => " -x -a '%KEYS%'",
+        (_, ValueHint::FilePath) => " -r -F",
+        _ if takes_value(arg) => " -x",
+        _ => "",
+    };
+    let (long, help) = (arg.get_long().unwrap_or_default(), help(arg).replace('\'', r"\'"));
+    format!(
+        "complete -c pglock -n 'not __pglock_command >/dev/null'{short} -l {long}{value} -d '{help}'"
+    )
 }

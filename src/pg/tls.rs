@@ -3,20 +3,25 @@
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Once;
+use std::sync::{Mutex, Once, PoisonError, mpsc};
 use std::{env, fs};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use openssl::error::ErrorStack;
 use openssl::nid::Nid;
 use openssl::pkey::PKey;
-use openssl::ssl::{Ssl, SslContextBuilder, SslFiletype, SslMethod, SslVerifyMode, SslVersion};
+use openssl::ssl::{
+    Ssl, SslContext, SslContextBuilder, SslFiletype, SslMethod, SslVerifyMode, SslVersion,
+};
 use openssl::x509::X509Ref;
 use openssl::x509::store::X509Lookup;
 use openssl::x509::verify::X509VerifyFlags;
 
 use super::parameters::Parameters;
 use crate::sys;
+
+/// The context that is being built for the first handshake.
+static WARM: Mutex<Option<mpsc::Receiver<Result<SslContext>>>> = Mutex::new(None);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd)]
 pub enum Mode {
@@ -79,23 +84,43 @@ impl Tls {
         })
     }
 
-    /// OpenSSL takes milliseconds to wake up, and can do so while the server starts a backend.
+    /// OpenSSL takes milliseconds to start, and can do so while the server starts a backend.
     pub fn warm_up(&self) {
         static BEGUN: Once = Once::new();
-        if self.mode >= Mode::Require {
-            let load = || drop(SslContextBuilder::new(SslMethod::tls_client()));
-            BEGUN.call_once(|| drop(sys::spawn_thread("tls", load)));
+        if self.mode >= Mode::Prefer {
+            BEGUN.call_once(|| {
+                let ((sender, receiver), tls) = (mpsc::channel(), self.clone());
+                if sys::spawn_thread("tls", move || drop(sender.send(tls.context()))).is_ok() {
+                    *WARM.lock().unwrap_or_else(PoisonError::into_inner) = Some(receiver);
+                }
+            });
         }
     }
 
     /// Prepares one handshake with `host`, which is empty when only an address was given.
-    ///
-    /// `SslConnector` would load the system's bundle, slowly, and trust it beside `sslrootcert`.
     pub fn prepare(&self, host: &str) -> Result<Ssl> {
         ensure!(
             self.mode != Mode::VerifyFull || !host.is_empty(),
             "sslmode=verify-full needs a host name to check; give host beside hostaddr"
         );
+        // Later connections read the files again, in case they have been renewed.
+        let warm = WARM.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let context = warm.and_then(|it| it.recv().ok()).unwrap_or_else(|| self.context())?;
+        let mut ssl = Ssl::new(&context)?;
+        let is_name = !host.is_empty() && host.parse::<IpAddr>().is_err();
+        if is_name && self.given.word("sslsni") != Some("0") {
+            ssl.set_hostname(host)?;
+        }
+        Ok(ssl)
+    }
+
+    /// `SslConnector` would load the system's bundle, slowly, and trust it beside `sslrootcert`.
+    fn context(&self) -> Result<SslContext> {
+        static STARTED: Once = Once::new();
+        // An encrypted key can name any cipher, and so needs the whole of OpenSSL.
+        if self.given.text("sslpassword").is_none() {
+            STARTED.call_once(sys::start_tls_quickly);
+        }
         let mut context = SslContextBuilder::new(SslMethod::tls_client())?;
         context.set_min_proto_version(Some(self.oldest))?;
         context.set_max_proto_version(self.newest)?;
@@ -112,12 +137,7 @@ impl Tls {
         if self.given.word("sslcertmode") != Some("disable") {
             self.offer_certificate(&mut context)?;
         }
-        let mut ssl = Ssl::new(&context.build())?;
-        let is_name = !host.is_empty() && host.parse::<IpAddr>().is_err();
-        if is_name && self.given.word("sslsni") != Some("0") {
-            ssl.set_hostname(host)?;
-        }
-        Ok(ssl)
+        Ok(context.build())
     }
 
     /// The file that a parameter names, or its default if that exists.
@@ -221,6 +241,7 @@ fn add_directory(context: &mut SslContextBuilder, path: &str) -> Result<(), Erro
 
 /// OpenSSL's complaint, without its source locations.
 pub fn reason(stack: &ErrorStack) -> &'static str {
+    sys::load_tls_error_strings();
     stack.errors().iter().find_map(|error| error.reason()).unwrap_or("it is unreadable")
 }
 

@@ -44,7 +44,11 @@ impl Terminal {
     }
 
     pub fn enter(&self, line: &str) {
-        self.tmux(&["send-keys", "-l", &format!("{line}\r")]);
+        self.type_text(&format!("{line}\r"));
+    }
+
+    pub fn type_text(&self, text: &str) {
+        self.tmux(&["send-keys", "-l", text]);
     }
 
     pub fn press(&self, key: &str) {

@@ -64,6 +64,13 @@ pub fn owner(key: Key, database: &str) -> Option<String> {
     Some(format!("@{tool}"))
 }
 
+/// What a shell can offer: each key, up to its colon if a name has to follow.
+pub fn completions() -> impl Iterator<Item = String> {
+    TOOLS.iter().map(|(tool, formula)| {
+        format!("@{tool}{}", if matches!(formula, Name(_)) { ":" } else { "" })
+    })
+}
+
 fn usage((tool, formula): &(&str, Formula)) -> String {
     match formula {
         Constant(_) | Database(_) => format!("@{tool}"),
