@@ -186,7 +186,7 @@ fn the_holder_warns_once_of_a_blocked_program_and_seldom_looks() {
     let server = Server::with_settings("log_statement = all");
     let holder = server.hold("--keepalive .02 1", "job");
     until("many heartbeats", || server.log().matches("pglock holds 1").count() > 100);
-    assert!((1..20).contains(&server.log().matches("pg_lock_status()").count()));
+    assert!((1..20).contains(&server.log().matches("FROM pg_stat_activity").count()));
     let _blocked = server.start("psql -c 'SELECT pg_advisory_lock(1)'");
     holder.await_stderr("psql (backend");
     throughout(seconds(2), "one warning", || {

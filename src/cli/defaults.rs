@@ -4,7 +4,8 @@ use std::ffi::OsString;
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::{one_line, reorder, rules};
+use super::errors::one_line;
+use super::{reorder, rules};
 
 /// Typing the first of a pair also replaces the second. Otherwise `-n` would beat a typed `-w`.
 const REPLACES: [(&str, &str); 1] = [("wait", "nonblock")];

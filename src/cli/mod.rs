@@ -3,6 +3,7 @@
 mod args;
 mod completions;
 mod defaults;
+mod errors;
 mod help;
 mod reorder;
 mod rules;
@@ -11,19 +12,18 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use clap::error::{ContextKind, ErrorKind};
+use anyhow::{Context, Result, ensure};
 use clap::{CommandFactory, FromArgMatches};
 use nix::unistd::Pid;
 
 use crate::model::key::KeySpec;
 use crate::model::lease::Lease;
 use crate::model::lock_set::Sharing;
-use crate::model::text::{fit, without_password};
 use crate::pg::Flags;
 use crate::report::Verbosity;
 use args::Args;
 use defaults::Defaults;
+use errors::one_line;
 
 const MAX_KEYS: usize = 64;
 const MAX_MESSAGE: usize = 16 * 1024;
@@ -216,41 +216,4 @@ fn lock_options(args: &Args, key: KeySpec) -> Result<LockOptions> {
         fence: args.fence,
         tag_sessions: args.tag_sessions,
     })
-}
-
-/// clap's own layout quotes arguments unescaped, over several lines.
-fn one_line(error: &clap::Error) -> anyhow::Error {
-    let part = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
-    let option = part(ContextKind::InvalidArg);
-    let hint = match (
-        std::error::Error::source(error),
-        error.get(ContextKind::ValidValue),
-        error.get(ContextKind::SuggestedArg),
-    ) {
-        (Some(cause), ..) => cause.to_string(),
-        (_, Some(values), _) if !values.to_string().is_empty() => format!("choose from {values}"),
-        (.., Some(_)) => format!("did you mean --{}?", most_similar(&option)),
-        _ => "try pglock --help".into(),
-    };
-    anyhow!(match (error.kind(), part(ContextKind::InvalidValue)) {
-        (ErrorKind::UnknownArgument, _) => format!("unknown option {option}; {hint}"),
-        (ErrorKind::InvalidValue, value) if value.is_empty() => {
-            format!("{option} needs a value; {hint}")
-        }
-        (ErrorKind::InvalidValue | ErrorKind::ValueValidation, value) => {
-            format!("bad value '{}' for {option}: {hint}", fit(&without_password(&value), 40))
-        }
-        (kind, _) => format!("{kind} {option}; {hint}").replace(" ;", ";"),
-    })
-}
-
-/// Of two options that are equally near, clap would not prefer the one that starts the same way.
-fn most_similar(typed: &str) -> String {
-    let similarity = |long: &&str| strsim::jaro_winkler(typed.trim_start_matches('-'), long);
-    let definition = Args::command();
-    let longs = definition.get_arguments().filter_map(clap::Arg::get_long);
-    longs
-        .max_by(|left, right| similarity(left).total_cmp(&similarity(right)))
-        .unwrap_or_default()
-        .into()
 }

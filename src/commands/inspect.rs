@@ -6,8 +6,9 @@ use std::time::Duration;
 use anyhow::Context;
 use nix::unistd::Pid;
 
+use super::print::print;
+use super::run;
 use super::status::{self, Fatal};
-use super::{print, run};
 use crate::cli::{ConnectionOptions, LockOptions};
 use crate::lock::{self, Availability, Listing};
 use crate::model::event::Outcome;
@@ -89,7 +90,7 @@ fn connect_settings(
     connection: &ConnectionOptions,
     single_threaded: SingleThreaded,
 ) -> Result<Settings, Fatal> {
-    let settings = super::settings(connection, &single_threaded)?;
+    let settings = super::settings::read(connection, &single_threaded)?;
     single_threaded.allow_threads();
     Ok(settings)
 }

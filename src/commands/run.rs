@@ -70,7 +70,7 @@ fn plan(
             (Work::Command(Command { argv, wait_all, max_runtime }), name, Pid::this())
         }
     };
-    let settings = super::settings(connection, single_threaded)?;
+    let settings = super::settings::read(connection, single_threaded)?;
     log.iter_mut().for_each(|log| log.database = Some(settings.dbname.clone()));
     let mut request = request(&options.lock, connection, settings, &program, pid);
     request.nesting.may_appear = matches!(work, Work::Script(_));

@@ -14,7 +14,7 @@ use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use crate::model::signal::{Origin, Received, TERMINATING};
-use crate::sys;
+use crate::sys::{self, SignalQueue};
 
 /// These only wake the event loop.
 const WAKING: [i32; 2] = [SIGCHLD, SIGCONT];
@@ -59,6 +59,9 @@ impl Inherited {
 
 pub struct Signals {
     delivery: SignalDelivery<UnixStream, WithRawSiginfo>,
+    /// The rare signals, where the system can queue them with no handler. Installing one for each
+    /// would take a tenth of an uncontended run.
+    queue: Option<SignalQueue>,
     had_terminal: bool,
 }
 
@@ -68,32 +71,39 @@ impl Signals {
     }
 
     pub fn catch_all() -> io::Result<Self> {
-        Self::catch(&common().chain(rare()).collect::<Vec<_>>())
+        match SignalQueue::new(&sys::signal_set(rare()))? {
+            None => Self::catch(&common().chain(rare()).collect::<Vec<_>>()),
+            queue => Ok(Self { queue, ..Self::catch_common()? }),
+        }
     }
 
     fn catch(signals: &[i32]) -> io::Result<Self> {
         let (read, write) = UnixStream::pair()?;
         let delivery = SignalDelivery::with_pipe(read, write, WithRawSiginfo, signals)?;
         sys::signal_set(signals.iter().copied()).thread_unblock()?;
-        Ok(Self { delivery, had_terminal: has_terminal() })
+        Ok(Self { delivery, queue: None, had_terminal: has_terminal() })
     }
 
     /// The signals meant for the job that have come since the last call.
     pub fn take(&mut self) -> Vec<Received> {
-        let for_the_job = self.delivery.pending().filter(|info| !WAKING.contains(&info.si_signo));
-        let origin = |info: &libc::siginfo_t| match info.si_signo {
-            SIGINT | SIGQUIT | SIGHUP | SIGWINCH if sys::sent_by_terminal(info) => Origin::Terminal,
-            // A shell passes its terminal's hang-up on to its jobs.
-            SIGHUP if self.had_terminal && !has_terminal() => Origin::HangUp,
-            _ => Origin::Process,
+        let caught =
+            self.delivery.pending().map(|info| (info.si_signo, sys::sent_by_terminal(&info)));
+        let queued = self.queue.iter().flat_map(SignalQueue::take);
+        let receive = |(number, by_terminal)| {
+            let origin = match number {
+                SIGINT | SIGQUIT | SIGHUP | SIGWINCH if by_terminal => Origin::Terminal,
+                // A shell passes its terminal's hang-up on to its jobs.
+                SIGHUP if self.had_terminal && !has_terminal() => Origin::HangUp,
+                _ => Origin::Process,
+            };
+            Received { number, origin }
         };
-        for_the_job.map(|info| Received { number: info.si_signo, origin: origin(&info) }).collect()
+        caught.chain(queued).filter(|(number, _)| !WAKING.contains(number)).map(receive).collect()
     }
-}
 
-impl AsFd for Signals {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.delivery.get_read().as_fd()
+    /// One of them is readable when there is a signal to take.
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.queue.iter().map(AsFd::as_fd).chain([self.delivery.get_read().as_fd()]).collect()
     }
 }
 

@@ -70,7 +70,8 @@ pub fn is_ancestor(holder: &Entry) -> bool {
     let host = nix::unistd::gethostname().unwrap_or_default();
     holder.identity().is_some_and(|who| {
         (inherited.is_some() && inherited == holder.backend)
-            || (host.to_string_lossy().starts_with(who.host)
+            || (who.pid > 1
+                && host.to_string_lossy().starts_with(who.host)
                 && ancestry(Pid::parent()).any(|it| it.pid.as_raw() as u32 == who.pid))
     })
 }

@@ -8,9 +8,9 @@ use postgres::error::SqlState;
 use super::attempt::{AcquireError, Attempt};
 use super::hold::{Ending, Holder};
 use super::line::POLL;
+use super::port::Port;
 use super::wait::{Wait, Waited};
-use super::worker::Port;
-use super::{Request, hold, nest};
+use super::{Request, grant, nest};
 use crate::model::event::{Failure, LockEvent, Predecessor};
 use crate::model::lease::STAND_BACK;
 use crate::model::notice::Notice;
@@ -97,7 +97,7 @@ impl<'a> Acquirer<'a> {
                     Ending::GaveBack(attempt) => given_back = Some(*attempt),
                     Ending::Done => return Ok(()),
                 },
-                Round::Borrowed(attempt) => return Ok(hold::serve_borrowed(*attempt, port)?),
+                Round::Borrowed(attempt) => return Ok(grant::serve_borrowed(*attempt, port)?),
                 Round::Pause(pause) => {
                     let deadline = self.request.wait.deadline().filter(|it| !it.has_passed());
                     self.wait.sleep(Moment::after(pause).capped(deadline))?;

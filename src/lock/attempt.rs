@@ -5,7 +5,7 @@ use std::time::Duration;
 use postgres::error::SqlState;
 
 use super::backend::{Backend, Transaction};
-use super::nest::{self, Borrowed};
+use super::nest::{self, Borrowed, Borrowing};
 use super::queue::Queue;
 use super::sql::{self, AcquireMode, Scope};
 use super::{Request, inspect, sessions, startup};
@@ -13,8 +13,9 @@ use crate::model::blocker::{self, Blocker, Reason};
 use crate::model::key::{Key, KeySpec};
 use crate::model::listing::Entry;
 use crate::model::lock_set::{LockSet, Sharing};
+use crate::model::notice::Notify;
 use crate::model::time::Moment;
-use crate::pg::{DbError, DbErrorKind, Notify};
+use crate::pg::{Connection, DbError, DbErrorKind};
 
 /// How long the server gets for a statement that the lock does not depend on.
 const DIAGNOSTIC_TIMEOUT: Duration = Duration::from_secs(1);
@@ -74,17 +75,22 @@ impl<'a> Attempt<'a> {
             return Ok((Self::open_without_trying(request, notify)?, None));
         };
         let set = LockSet::new(&keys, request.sharing);
-        let mut columns = vec![format!(
-            "CASE WHEN {} OR {} THEN {} END AS slot",
-            startup::is_direct(&request.application),
-            may_take_on_pooled_backend(&set),
-            sql::take(&set, request.scope(), AcquireMode::IfNoWaiters)
-        )];
-        columns.extend(
-            request.tag_sessions.then(|| format!("{} AS untagged", sessions::none_tagged(&keys))),
-        );
-        let (backend, answer) =
-            startup::connect(request.dial(notify), request.lease.ttl, &columns)?;
+        let columns = |connection: &Connection| {
+            let mut may_take = startup::is_direct(&request.application);
+            // Planning the second test is a quarter of the server's work for this statement.
+            if !connection.leads_to_postgres() {
+                may_take = format!("{may_take} OR {}", may_take_on_pooled_backend(&set));
+            }
+            let take = sql::take(&set, request.scope(), AcquireMode::IfNoWaiters);
+            let untagged = request
+                .tag_sessions
+                .then(|| format!("{} AS untagged", sessions::none_tagged(&keys)));
+            [format!("CASE WHEN {may_take} THEN {take} END AS slot")]
+                .into_iter()
+                .chain(untagged)
+                .collect()
+        };
+        let (backend, answer) = startup::connect(request.dial(notify), request.lease.ttl, columns)?;
         let win = answer.optional("slot").map(|slot| Win { slot, scope: request.scope() });
         let mut attempt = Self::new(request, backend, keys);
         attempt.may_have_earlier_sessions = win.is_none() || !answer.is_true("untagged");
@@ -113,6 +119,16 @@ impl<'a> Attempt<'a> {
             has_tried: false,
             may_have_earlier_sessions: true,
         }
+    }
+
+    pub fn borrow(&mut self) -> Result<Borrowing, DbError> {
+        nest::borrow(
+            self.request,
+            &mut self.backend,
+            self.keys[0],
+            &mut self.set,
+            &mut self.borrowed,
+        )
     }
 
     /// Goes for the set. On a backend of our own the locks are session locks, whatever `--xact` says.
@@ -214,7 +230,7 @@ pub enum Availability {
 /// `--check`: whether `-n` would get the lock. It reads `pg_locks`, and takes nothing.
 pub fn check(request: &Request, notify: Notify<'_>) -> Result<Availability, DbError> {
     let mut attempt = Attempt::open_without_trying(request, notify)?;
-    nest::borrow(&mut attempt)?;
+    attempt.borrow()?;
     let entries = inspect::required_on_keys(&mut attempt.backend, &attempt.set.all_keys())?;
     Ok(match attempt.blocker_among(&entries) {
         Some(blocker) => {

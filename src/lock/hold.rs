@@ -4,17 +4,18 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use super::attempt::{Attempt, Win};
-use super::backend::{Backend, Transaction};
+use super::backend::Transaction;
+use super::grant::{grant, lock_info};
 use super::inspect::{self, Whom};
+use super::port::{Command, Message, OwnLock, Port};
 use super::sessions::{self, Cleanup};
 use super::sql::{self, NOW, Scope};
-use super::worker::{Command, Grant, Message, OwnLock, Port};
 use super::{fence, hand_over, predecessor};
 use crate::model::event::{LockCommand, LockEvent, Predecessor};
 use crate::model::key::Key;
 use crate::model::key::derived::{FIRST_TIMESTAMP, TICKET_STEP, TIMESTAMP_PERIOD};
 use crate::model::listing::State;
-use crate::model::lock_info::{HeldKey, LockInfo};
+use crate::model::lock_info::LockInfo;
 use crate::model::lock_set::LockSet;
 use crate::model::notice::Notice;
 use crate::model::time::Moment;
@@ -22,6 +23,9 @@ use crate::pg::{DbError, Wake};
 use crate::sys;
 
 const SECOND: Duration = Duration::from_secs(1);
+
+/// The first heartbeat stays out of the way of the job's start, and a short job needs none.
+const FIRST_HEARTBEAT: Duration = Duration::from_millis(10);
 
 /// How the backend is kept, and which of the server's timeouts is the lease.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,6 +49,7 @@ pub struct Holder<'a> {
     /// The locks that tell `--list` when the keys were taken.
     timestamps: Vec<Key>,
     next_heartbeat: Moment,
+    has_sent_heartbeat: bool,
     /// When to next look for programs that are blocked on our keys.
     next_look: Option<Moment>,
     cleanup: Option<Cleanup>,
@@ -130,7 +135,8 @@ impl<'a> Holder<'a> {
             held,
             taken_at,
             timestamps: Vec::new(),
-            next_heartbeat: now,
+            next_heartbeat: now + FIRST_HEARTBEAT,
+            has_sent_heartbeat: false,
             next_look,
             cleanup: None,
         })
@@ -191,17 +197,19 @@ impl<'a> Holder<'a> {
         if self.held.shared {
             self.attempt.leave_queue()?;
         }
-        self.take_timestamps()?;
         loop {
             while let Some(command) = self.port.next_command() {
                 match command {
                     Command::Lock(LockCommand::Check) => self.check()?,
                     Command::Lock(LockCommand::Keep) if self.attempt.queue.is_some() => {
                         self.attempt.leave_queue()?;
-                        self.next_heartbeat = Moment::now();
+                        self.next_heartbeat =
+                            self.next_heartbeat.min(Moment::after(FIRST_HEARTBEAT));
                     }
                     Command::Lock(LockCommand::EndEarlierSessions) => {
-                        self.cleanup = Some(Cleanup::of_earlier_runs(&self.attempt))
+                        let Attempt { set, backend, .. } = &self.attempt;
+                        self.cleanup =
+                            Some(Cleanup::of_earlier_runs(&set.keys, &backend.server.database));
                     }
                     Command::EndSessions(find) => {
                         self.cleanup = Some(Cleanup::of_job(find, self.attempt.keys[0]))
@@ -243,6 +251,10 @@ impl<'a> Holder<'a> {
             false => request.lease.keepalive,
         };
         self.next_heartbeat = sent_at + period;
+        if !std::mem::replace(&mut self.has_sent_heartbeat, true) {
+            self.take_timestamps()?;
+            sys::trim_heap();
+        }
         self.warn_of_blocked()?;
         // Last, so that it is what pg_stat_activity shows.
         self.show_message()
@@ -359,58 +371,5 @@ impl<'a> Holder<'a> {
             .chain(unnamed.map(|&key| sql::wake_waiters(key, "''")));
         let sql = sql::select(columns);
         self.attempt.backend.commit_notifying(&sql, Transaction::Commit)
-    }
-}
-
-/// For a run whose locks are all borrowed. It needs no connection, unless its job has to be stopped.
-pub fn serve_borrowed(mut attempt: Attempt<'_>, port: &Port) -> Result<(), DbError> {
-    let (request, mut token) = (attempt.request, attempt.borrowed.token);
-    if request.fence && token.is_none() {
-        token = Some(fence::token(&mut attempt, Scope::Session)?);
-    }
-    let grant = grant(&attempt.backend, lock_info(&attempt, token), None);
-    port.send(Message::Granted(grant, std::mem::take(&mut attempt.borrowed.streams)));
-    port.emit(LockEvent::Borrowed);
-    drop(attempt);
-    loop {
-        match port.await_command(None) {
-            Some(Command::EndSessions(find)) => {
-                sessions::end_on_new_connection(request, find, None, &|message| port.send(message))
-            }
-            Some(command) if command.is_cancellation() => break,
-            _ => {}
-        }
-    }
-    port.emit(LockEvent::Released);
-    Ok(())
-}
-
-fn grant(backend: &Backend, info: LockInfo, own: Option<OwnLock>) -> Box<Grant> {
-    Box::new(Grant {
-        location: backend.location().to_owned(),
-        database: backend.server.database.clone(),
-        info,
-        own,
-    })
-}
-
-/// The attempt's set must have its slot.
-fn lock_info(attempt: &Attempt<'_>, token: Option<i64>) -> LockInfo {
-    let Attempt { request, backend, keys, set, borrowed, .. } = attempt;
-    let own = set.keys.iter().map(|&key| HeldKey {
-        key,
-        backend: backend.pid,
-        application: request.application.clone(),
-    });
-    let mut held: Vec<HeldKey> = own.chain(borrowed.keys.iter().cloned()).collect();
-    held.sort_by_key(|held| held.key != keys[0]);
-    let slot = set.slots.map(|slots| slots.first).or(borrowed.slot);
-    LockInfo {
-        keys: held,
-        shared: set.shared,
-        slot: slot.map(|slot| (keys[0], slot)),
-        token,
-        hold: None,
-        survives_in: request.lease.survive.map(|_| request.settings.location()),
     }
 }

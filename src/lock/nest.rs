@@ -4,11 +4,12 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use super::Request;
-use super::attempt::Attempt;
+use super::backend::Backend;
 use super::inspect::{self, Whom};
 use crate::model::key::Key;
 use crate::model::listing::{Entry, State};
 use crate::model::lock_info::{HeldKey, OuterHolder};
+use crate::model::lock_set::LockSet;
 use crate::pg::{DbError, DbErrorKind};
 
 /// Without the answer we would wait for our own ancestor, so it is worth more than a diagnostic.
@@ -44,14 +45,11 @@ pub fn is_offered(request: &Request, keys: &[Key]) -> bool {
 }
 
 /// Whether [`borrow`] is worth calling again.
-pub fn has_new_offer(attempt: &Attempt<'_>) -> bool {
+pub fn has_new_offer(request: &Request, set: &LockSet, borrowed: &Borrowed) -> bool {
     let is_new = |outer: &&OuterHolder| {
-        outer.info.keys.iter().all(|it| !attempt.borrowed.unconfirmed.contains(&it.backend))
+        outer.info.keys.iter().all(|it| !borrowed.unconfirmed.contains(&it.backend))
     };
-    (attempt.request.nesting.find)()
-        .iter()
-        .filter(is_new)
-        .any(|outer| offers(outer, &attempt.set.keys))
+    (request.nesting.find)().iter().filter(is_new).any(|outer| offers(outer, &set.keys))
 }
 
 /// Whether we run under a holder that sits out outages of our server.
@@ -63,9 +61,14 @@ fn survives_here(request: &Request, outer: &OuterHolder) -> bool {
     outer.info.survives_in.as_ref().is_some_and(|location| *location == request.settings.location())
 }
 
-/// Takes out of the attempt's set whatever an outer holder has.
-pub fn borrow(attempt: &mut Attempt<'_>) -> Result<Borrowing, DbError> {
-    let Attempt { request, backend, keys, set, borrowed, .. } = attempt;
+/// Takes out of `set` whatever an outer holder has. `main` is KEY itself.
+pub fn borrow(
+    request: &Request,
+    backend: &mut Backend,
+    main: Key,
+    set: &mut LockSet,
+    borrowed: &mut Borrowed,
+) -> Result<Borrowing, DbError> {
     let mut result = Borrowing::Nothing;
     for outer in (request.nesting.find)() {
         borrowed.is_nested = true;
@@ -97,10 +100,9 @@ pub fn borrow(attempt: &mut Attempt<'_>) -> Result<Borrowing, DbError> {
                 first.key
             )));
         }
-        if offered.iter().any(|held| held.key == keys[0]) {
+        if offered.iter().any(|held| held.key == main) {
             borrowed.token = outer.info.token;
-            borrowed.slot =
-                outer.info.slot.filter(|(key, _)| *key == keys[0]).map(|(_, slot)| slot);
+            borrowed.slot = outer.info.slot.filter(|(key, _)| *key == main).map(|(_, slot)| slot);
             set.slots = set.slots.filter(|_| borrowed.slot.is_none());
         }
         set.keys.retain(|&key| offered.iter().all(|held| held.key != key));

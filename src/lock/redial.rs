@@ -69,7 +69,8 @@ impl Redial {
         let spawned = sys::spawn_thread("redial", move || {
             let dial = Dial { only_host: Some(host), timeout, ..request.dial(&drop) };
             let _ = sender.send(
-                startup::connect(dial, request.lease.ttl, &columns).map(|(backend, _)| backend),
+                startup::connect(dial, request.lease.ttl, |_| columns.clone())
+                    .map(|(backend, _)| backend),
             );
         });
         if let Err(error) = spawned {

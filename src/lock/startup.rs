@@ -29,11 +29,12 @@ const IMITATIONS: [(&str, &str); 10] = [
 pub fn connect(
     dial: Dial<'_>,
     ttl: Duration,
-    columns: &[String],
+    columns: impl Fn(&Connection) -> Vec<String>,
 ) -> Result<(Backend, Answer), DbError> {
     let session = Session { application: dial.application.to_owned(), ttl };
     dial.connect(|connection, deadline| {
-        start(connection, &session, dial.settings.access, columns, deadline)
+        let columns = columns(&connection);
+        start(connection, &session, dial.settings.access, &columns, deadline)
     })
 }
 
@@ -156,7 +157,7 @@ pub fn connect_resolving(
         }
         Source::Known(_) | Source::Database(..) => None,
     });
-    let (mut backend, answer) = connect(dial, ttl, &hashes.collect::<Vec<_>>())?;
+    let (mut backend, answer) = connect(dial, ttl, |_| hashes.clone().collect())?;
     backend.run("", Transaction::Commit)?;
     let keys = specs.iter().zip(0..).map(|(spec, index)| match &spec.source {
         Source::Known(key) => Ok(*key),

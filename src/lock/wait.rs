@@ -10,10 +10,10 @@ use std::time::Duration;
 use super::attempt::{AcquireError, Attempt, Try, Win};
 use super::line::{POLL, STALL};
 use super::nest::{self, Borrowing};
+use super::port::{Command, Message, Port, Progress};
 use super::predecessor::PredecessorWatch;
 use super::queue::Queue;
 use super::sql::{self, AcquireMode};
-use super::worker::{Command, Message, Port, Progress};
 use super::{capacity, server_queue};
 use crate::model::blocker::Blocker;
 use crate::model::event::Predecessor;
@@ -213,7 +213,7 @@ impl<'a> Wait<'a> {
 
     fn look_for_outer_holders(&mut self, attempt: &mut Attempt<'_>) -> Result<Borrowing, DbError> {
         self.schedule_outer_look(attempt);
-        nest::borrow(attempt)
+        attempt.borrow()
     }
 
     fn has_outer_holder_appeared(&mut self, attempt: &Attempt<'_>) -> bool {
@@ -221,7 +221,7 @@ impl<'a> Wait<'a> {
             return false;
         }
         self.schedule_outer_look(attempt);
-        nest::has_new_offer(attempt)
+        nest::has_new_offer(attempt.request, &attempt.set, &attempt.borrowed)
     }
 
     fn schedule_outer_look(&mut self, attempt: &Attempt<'_>) {

@@ -7,6 +7,9 @@ use super::blocker::Blocker;
 use super::event::LossReason;
 use super::listing::Entry;
 
+/// Where to tell the user something.
+pub type Notify<'a> = &'a dyn Fn(Notice);
+
 #[derive(Clone, Debug)]
 pub enum Notice {
     // Connecting.

@@ -115,6 +115,14 @@ impl Connection {
         Arc::clone(&self.socket.copy)
     }
 
+    /// Whether PostgreSQL itself, and no pooler, is seen to be at the other end of a Unix socket.
+    pub fn leads_to_postgres(&self) -> bool {
+        let is_postgres =
+            |peer: sys::Peer| sys::process_name(peer.pid).is_some_and(|name| name == "postgres");
+        matches!(self.endpoint.address, Address::Unix(_))
+            && sys::peer(self.socket.copy.as_fd()).is_ok_and(is_postgres)
+    }
+
     /// Our address and the server's, over TCP.
     pub fn tcp_addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
         let fd = self.socket.copy.as_raw_fd();

@@ -16,11 +16,8 @@ use super::syntax::SPILL_ADVICE;
 use super::tls::Mode;
 use super::tls_stream::Handshake;
 use super::{Connection, DbError, DbErrorKind, Endpoint, passfile};
-use crate::model::notice::Notice;
+use crate::model::notice::{Notice, Notify};
 use crate::model::time::Moment;
-
-/// Where to tell the user something.
-pub type Notify<'a> = &'a dyn Fn(Notice);
 
 #[derive(Clone, Copy)]
 pub struct Dial<'a> {

@@ -16,7 +16,7 @@ mod tls;
 mod tls_stream;
 
 pub use connection::{Connection, Endpoint, Notification, Wake};
-pub use dial::{Dial, Notify};
+pub use dial::Dial;
 pub use error::{DbError, DbErrorKind};
 pub use password_command::PasswordCommand;
 pub use rows::{Answer, Row};

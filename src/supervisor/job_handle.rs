@@ -1,14 +1,14 @@
 //! The job as the monitor handles it: a command's tree, or the script that `--hold` follows.
 
 use std::env;
-use std::ffi::OsString;
-use std::io;
+use std::io::ErrorKind;
 use std::os::fd::BorrowedFd;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use nix::unistd::Pid;
+use nix::unistd::{Pid, setpgid, setsid};
 
+use super::plan::{Command, Plan};
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::process::{Job, ProcessGroupPolicy};
 use crate::job::script::{self, Script, ScriptTree, Stderr};
@@ -16,10 +16,12 @@ use crate::job::signals::Inherited;
 use crate::job::sockets::{Root, SocketWatch};
 use crate::job::tree::{StopSignal, Tree};
 use crate::lock::FindSessions;
+use crate::model::event::Failure;
 use crate::model::key::Key;
 use crate::model::lock_info::LockInfo;
 use crate::model::session::{JobSessions, nested_tags};
-use crate::model::time::Moment;
+use crate::model::time::{Moment, WaitPolicy};
+use crate::report;
 
 /// How long a signal may wait for the job's sockets to be read.
 const SOCKET_READ_TIMEOUT: Duration = Duration::from_millis(100);
@@ -63,29 +65,46 @@ pub fn variables(info: &LockInfo, tag: Option<String>) -> Vec<(&'static str, Opt
 
 impl<'a> JobHandle<'a> {
     pub fn spawn(
-        argv: &[OsString],
+        plan: &Plan,
+        command: &Command,
         variables: &[(&str, Option<String>)],
         group: ProcessGroupPolicy,
         inherited: &Inherited,
         switch: &DeadManSwitch,
-        server_ports: Vec<u16>,
-    ) -> io::Result<Self> {
+    ) -> Result<Self, Failure> {
         let root = Root::Children { spared: Vec::new(), started_at: Moment::now() };
-        Ok(Self {
-            processes: Processes::Command(Job::spawn(argv, variables, group, inherited, switch)?),
-            sockets: Some(SocketWatch::new(root, server_ports)),
-            is_empty: false,
-        })
+        let (job, program) = (
+            Job::spawn(&command.argv, variables, group, inherited, switch),
+            command.argv[0].display(),
+        );
+        leave_callers_group(plan.request.wait);
+        let job = job.map_err(|error| {
+            let failure = if error.kind() == ErrorKind::NotFound {
+                Failure::NotFound
+            } else {
+                Failure::CannotRun
+            };
+            failed(failure, format!("cannot run {program}: {error}"))
+        })?;
+        report::step(format_args!("started {program}"));
+        Ok(Self::new(plan, Processes::Command(job), Some(root)))
     }
 
-    pub fn follow(script: &'a Script, switch: &DeadManSwitch, ports: Vec<u16>) -> io::Result<Self> {
-        let stderr = script::detach()?;
+    pub fn follow(
+        plan: &Plan,
+        script: &'a Script,
+        switch: &DeadManSwitch,
+    ) -> Result<Self, Failure> {
+        let stderr = script::detach().map_err(|error| {
+            failed(Failure::Internal, format!("cannot detach from the script: {error}"))
+        })?;
         switch.aim_at((!script.interactive).then_some(script.process.pid));
-        Ok(Self {
-            processes: Processes::Script { script, stderr, tree: None },
-            sockets: script.socket_root().map(|root| SocketWatch::new(root, ports)),
-            is_empty: false,
-        })
+        Ok(Self::new(plan, Processes::Script { script, stderr, tree: None }, script.socket_root()))
+    }
+
+    fn new(plan: &Plan, processes: Processes<'a>, root: Option<Root>) -> Self {
+        let sockets = root.map(|root| SocketWatch::new(root, plan.request.settings.ports()));
+        Self { processes, sockets, is_empty: false }
     }
 
     pub fn poll(&mut self) -> Changes {
@@ -134,10 +153,25 @@ impl<'a> JobHandle<'a> {
     }
 }
 
+/// Gets out of reach of Ctrl-Z and of a KILL to the caller's group. From another session we
+/// also cannot keep that group from counting as orphaned, but a leader has to stay in the
+/// session to start its command there again.
+fn leave_callers_group(wait: WaitPolicy) {
+    let _ = match wait {
+        WaitPolicy::Leader => setpgid(Pid::this(), Pid::this()),
+        _ => setsid().map(drop),
+    };
+}
+
+pub fn failed(failure: Failure, message: String) -> Failure {
+    report::error(message);
+    failure
+}
+
 /// How the lock worker can find the job's sessions, unless there can be none.
 pub fn session_finder(
     watch: Option<&mut SocketWatch>,
-    tag: Option<impl Fn(Key, &str) -> String + Send + Sync + 'static>,
+    tag: Option<impl Fn(Key, &str) -> String + Send + 'static>,
 ) -> Option<FindSessions> {
     let sockets = watch.map(SocketWatch::finish).unwrap_or_default();
     if sockets.is_empty() && tag.is_none() {

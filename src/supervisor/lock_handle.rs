@@ -1,10 +1,10 @@
 //! The lock as the monitor handles it: the current worker, and the sockets that keep the lock.
 
-use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use anyhow::Context;
 use nix::sys::socket::{Shutdown, shutdown};
 
 use crate::job::dead_man_switch::DeadManSwitch;
@@ -49,8 +49,11 @@ impl<'a> LockHandle<'a> {
         self.grant.as_ref()
     }
 
-    pub fn acquire(&mut self, after_outage: bool) -> io::Result<()> {
-        self.worker = Some(Worker::acquire(Arc::clone(self.request), after_outage)?);
+    pub fn acquire(&mut self, after_outage: bool) -> anyhow::Result<()> {
+        self.worker = Some(
+            Worker::acquire(Arc::clone(self.request), after_outage)
+                .context("cannot start a thread")?,
+        );
         Ok(())
     }
 

@@ -2,19 +2,18 @@
 //! machine, and carries out the machine's actions. It never waits for the network or for stderr.
 
 use std::collections::VecDeque;
-use std::io::ErrorKind;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{Pid, setpgid, setsid};
+use nix::unistd::Pid;
 
 use super::channel::{Channel, Message};
-use super::job_handle::{self, JobHandle};
+use super::job_handle::{self, JobHandle, failed};
 use super::lock_handle::{LockHandle, Update};
 use super::machine::{self, Action, Event, Machine, Policy};
-use super::{Plan, Work};
+use super::plan::{self, Plan, Work};
 use crate::control::ControlSocket;
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::process::ProcessGroupPolicy;
@@ -25,14 +24,13 @@ use crate::lock::{Command, Progress};
 use crate::model::event::{Failure, LockEvent, Outcome};
 use crate::model::lock_info::{LockInfo, ScriptHold};
 use crate::model::notice::Notice;
-use crate::model::session::run_tag;
 use crate::model::signal::{Recipient, TERMINATING};
-use crate::model::time::{Moment, WaitPolicy};
+use crate::model::time::Moment;
+use crate::report;
 use crate::report::log::Record;
 use crate::report::messages::{self, Subject};
 use crate::report::progress::ProgressLine;
 use crate::sys::{self, WakeTimer};
-use crate::{report, supervisor};
 
 /// How often to look at a script whose end the system cannot announce.
 const SCRIPT_POLL: Duration = Duration::from_millis(100);
@@ -67,7 +65,9 @@ pub fn run(plan: &Plan, parent: &Channel, switch: &DeadManSwitch, inherited: Inh
     let monitor = Monitor::start(plan, parent, switch, inherited);
     monitor.map(Monitor::run).unwrap_or_else(|error| {
         report::error(format_args!("{error:#}"));
-        Outcome::Failed(Failure::Internal)
+        let outcome = Outcome::Failed(Failure::Internal);
+        plan.log(None, outcome);
+        outcome
     })
 }
 
@@ -80,15 +80,18 @@ impl<'a> Monitor<'a> {
     ) -> Result<Self> {
         // With `stty tostop`, a message from outside the foreground group would stop the heartbeats.
         SigSet::from(Signal::SIGTTOU).thread_block().context("cannot block SIGTTOU")?;
-        let (request, group) = (&plan.request, ProcessGroupPolicy::choose());
+        // The rest of the set-up is done while the server starts a backend.
+        let (request, mut lock) = (&plan.request, LockHandle::new(&plan.request, switch));
+        lock.acquire(false)?;
+        let group = ProcessGroupPolicy::choose();
         let (work, script) = match &plan.work {
-            &Work::Command(supervisor::Command { wait_all, max_runtime, .. }) => {
+            &Work::Command(plan::Command { wait_all, max_runtime, .. }) => {
                 let at_terminal = matches!(group, ProcessGroupPolicy::Share(_));
                 (machine::Work::Command { wait_all, max_runtime, at_terminal }, None)
             }
             Work::Script(script) => (machine::Work::Script, Some(script)),
         };
-        let (machine, actions) = Machine::start(Policy {
+        let machine = Machine::new(Policy {
             lease: request.lease,
             wait: request.wait,
             connect_until: request.connect_until,
@@ -112,14 +115,14 @@ impl<'a> Monitor<'a> {
             switch,
             group,
             script,
-            lock: LockHandle::new(request, switch),
+            lock,
             job: None,
             control: None,
             subject: plan.subject(),
             progress: None,
             record: None,
         };
-        actions.into_iter().for_each(|action| monitor.perform(action));
+        monitor.begin_run();
         Ok(monitor)
     }
 
@@ -149,7 +152,7 @@ impl<'a> Monitor<'a> {
         let until = deadlines.into_iter().flatten().min();
         self.set_timer(until);
 
-        let mut watched = vec![self.signals.as_fd()];
+        let mut watched = self.signals.descriptors();
         watched.extend(self.parent.map(AsFd::as_fd));
         watched.extend(self.script.and_then(|script| script.end.as_ref()).map(AsFd::as_fd));
         watched.extend(self.lock.descriptors());
@@ -265,7 +268,10 @@ impl<'a> Monitor<'a> {
     fn perform(&mut self, action: Action) {
         let kill_deadline = self.machine.kill_deadline();
         match (action, &mut self.job) {
-            (Action::Acquire { after_outage }, _) => self.acquire(after_outage),
+            (Action::AcquireAgain, _) => match self.lock.acquire(true) {
+                Ok(()) => self.begin_run(),
+                Err(error) => self.fail_to_acquire(&error, Failure::Internal),
+            },
             (Action::Reclaim, _) => self.lock.reclaim(),
             (Action::Send(command), _) => {
                 self.pending.extend(self.lock.command(command).map(Event::Lock))
@@ -311,25 +317,25 @@ impl<'a> Monitor<'a> {
         }
     }
 
-    fn acquire(&mut self, after_outage: bool) {
+    fn begin_run(&mut self) {
         self.record = self.record.take().or_else(|| Some(self.plan.log.as_ref()?.record()));
-        let started = self.lock.acquire(after_outage).context("cannot start a thread");
-        let started = started.map_err(|error| (error, Failure::Internal));
         self.progress = Some(ProgressLine::new(&self.subject, self.plan.request.nesting.is_likely));
-        let bound = match &self.plan.work {
+        match &self.plan.work {
             // Without the socket a nested pglock waits like any other, which is safe.
             Work::Command(_) => {
-                Ok(sys::process(Pid::this()).and_then(|us| ControlSocket::bind(us, None).ok()))
+                self.control =
+                    sys::process(Pid::this()).and_then(|us| ControlSocket::bind(us, None).ok());
             }
-            Work::Script(script) => ControlSocket::bind(script.process, script.caller).map(Some),
-        };
-        match started.and(bound.map_err(|error| (error, Failure::Usage))) {
-            Ok(control) => self.control = control,
-            Err((error, failure)) => {
-                report::error(format_args!("{error:#}"));
-                self.pending.push_back(Event::Lock(LockEvent::Failed(failure)));
-            }
+            Work::Script(script) => match ControlSocket::bind(script.process, script.caller) {
+                Ok(control) => self.control = Some(control),
+                Err(error) => self.fail_to_acquire(&error, Failure::Usage),
+            },
         }
+    }
+
+    fn fail_to_acquire(&mut self, error: &anyhow::Error, failure: Failure) {
+        report::error(format_args!("{error:#}"));
+        self.pending.push_back(Event::Lock(LockEvent::Failed(failure)));
     }
 
     fn lock_info(&self) -> Option<LockInfo> {
@@ -342,10 +348,6 @@ impl<'a> Monitor<'a> {
     }
 
     fn start_job(&mut self) -> Result<(), Failure> {
-        let failed = |failure, message: String| {
-            report::error(message);
-            failure
-        };
         let (info, plan) = (self.lock_info().ok_or(Failure::Internal)?, self.plan);
         self.lock.share_with_parent().map_err(|error| {
             failed(
@@ -357,49 +359,33 @@ impl<'a> Monitor<'a> {
         report::flush(Duration::from_millis(100));
         self.control.iter_mut().for_each(|control| control.publish(info.clone()));
         self.record.iter_mut().for_each(Record::job_started);
-        let ports = plan.request.settings.ports();
         match &plan.work {
             Work::Script(script) => {
-                self.job =
-                    Some(JobHandle::follow(script, self.switch, ports).map_err(|error| {
-                        failed(Failure::Internal, format!("cannot detach from the script: {error}"))
-                    })?);
+                self.job = Some(JobHandle::follow(plan, script, self.switch)?);
                 self.parent.iter().for_each(|parent| parent.send(Message::Holding));
             }
-            Work::Command(supervisor::Command { argv, .. }) => {
+            Work::Command(command) => {
                 let database = self.lock.grant().map_or("", |grant| &grant.database);
-                let tag = || run_tag(info.keys[0].key, database, &plan.run_id);
-                let variables = job_handle::variables(&info, plan.request.tag_sessions.then(tag));
-                let (inherited, program) = (&self.inherited, argv[0].display());
-                let job =
-                    JobHandle::spawn(argv, &variables, self.group, inherited, self.switch, ports);
-                self.leave_callers_group();
-                self.job = Some(job.map_err(|error| {
-                    let is_missing = error.kind() == ErrorKind::NotFound;
-                    let failure = if is_missing { Failure::NotFound } else { Failure::CannotRun };
-                    failed(failure, format!("cannot run {program}: {error}"))
-                })?);
-                report::step(format_args!("started {program}"));
+                let variables = job_handle::variables(
+                    &info,
+                    plan.tag().map(|tag| tag(info.keys[0].key, database)),
+                );
+                self.job = Some(JobHandle::spawn(
+                    plan,
+                    command,
+                    &variables,
+                    self.group,
+                    &self.inherited,
+                    self.switch,
+                )?);
             }
         }
         Ok(())
     }
 
-    /// Gets out of reach of Ctrl-Z and of a KILL to the caller's group. From another session we
-    /// also cannot keep that group from counting as orphaned, but a leader has to stay in the
-    /// session to start its command there again.
-    fn leave_callers_group(&self) {
-        let _ = match self.plan.request.wait {
-            WaitPolicy::Leader => setpgid(Pid::this(), Pid::this()),
-            _ => setsid().map(drop),
-        };
-    }
-
     fn end_sessions(&mut self) {
-        let run_id = self.plan.run_id.clone();
-        let tag = move |key, database: &str| run_tag(key, database, &run_id);
         let sockets = self.job.as_mut().and_then(|job| job.sockets.as_mut());
-        match job_handle::session_finder(sockets, self.plan.request.tag_sessions.then_some(tag)) {
+        match job_handle::session_finder(sockets, self.plan.tag()) {
             Some(find) => self.lock.send(Command::EndSessions(find)),
             None => self.pending.push_back(Event::Lock(LockEvent::SessionsEnded)),
         }
@@ -407,10 +393,8 @@ impl<'a> Monitor<'a> {
 
     fn end_run(&mut self, outcome: Outcome, last: bool) {
         let had_job = self.job.take().is_some();
-        if let Some(log) = &self.plan.log
-            && let Some(record) = self.record.take_if(|_| last || had_job)
-        {
-            log.append(record, outcome, (self.plan.status_of)(outcome));
+        if let Some(record) = self.record.take_if(|_| last || had_job) {
+            self.plan.log(Some(record), outcome);
         }
         if let Some(control) = self.control.take() {
             control.close(matches!(outcome, Outcome::Ran(_)));

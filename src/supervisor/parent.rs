@@ -20,7 +20,6 @@ use crate::job::signals::Signals;
 use crate::job::sockets::{Root, SocketWatch};
 use crate::job::tree::Tree;
 use crate::model::event::{Failure, Outcome};
-use crate::model::session::run_tag;
 use crate::model::signal::Origin;
 use crate::model::time::Moment;
 use crate::report::messages;
@@ -42,7 +41,10 @@ impl Parent<'_> {
         let mut detached = None;
         let mut fork_failure = Ok(());
         loop {
-            let ready = sys::wait_readable(&[signals.as_fd(), self.channel.as_fd()], None);
+            let ready = sys::wait_readable(
+                &[signals.descriptors(), vec![self.channel.as_fd()]].concat(),
+                None,
+            );
             self.relay(&mut signals);
             if !ready.contains(&self.channel.as_fd().as_raw_fd()) {
                 // As PID 1 we are sent the whole container's orphans.
@@ -114,18 +116,13 @@ impl Parent<'_> {
             None => "the monitor process was killed; any command that it ran has been stopped",
         });
 
-        let run_id = self.plan.run_id.clone();
-        let tag = request
-            .tag_sessions
-            .then_some(move |key, database: &str| run_tag(key, database, &run_id));
-        if let Some(find) = session_finder(sockets.as_mut(), tag) {
+        if let Some(find) = session_finder(sockets.as_mut(), self.plan.tag()) {
             let subject = self.plan.subject();
             lock::end_sessions_now(request, find, &|notice| messages::show(&subject, &notice));
         }
         self.switch.drop_connections();
         let outcome = Outcome::Failed(Failure::Internal);
-        let status = (self.plan.status_of)(outcome);
-        self.plan.log.iter().for_each(|log| log.append(log.record(), outcome, status));
-        status
+        self.plan.log(None, outcome);
+        (self.plan.status_of)(outcome)
     }
 }

@@ -3,13 +3,14 @@
 use std::ffi::{CStr, OsString};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
+use nix::sys::signal::SigSet;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, getsockopt, socket, sockopt};
 use nix::time::ClockId;
 use nix::unistd::{Pid, getpgrp, tcgetpgrp};
@@ -64,6 +65,29 @@ pub fn sent_by_terminal(signal: &libc::siginfo_t) -> bool {
 pub fn kill_owner_on_hangup(_socket: BorrowedFd<'_>) -> nix::Result<()> {
     Ok(())
 }
+
+/// There is no signalfd(2).
+pub enum SignalQueue {}
+
+impl SignalQueue {
+    pub fn new(_signals: &SigSet) -> nix::Result<Option<Self>> {
+        Ok(None)
+    }
+
+    pub fn take(&self) -> impl Iterator<Item = (i32, bool)> {
+        std::iter::empty()
+    }
+}
+
+impl AsFd for SignalQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match *self {}
+    }
+}
+
+pub fn share_one_heap() {}
+
+pub fn trim_heap() {}
 
 /// There are no POSIX timers, which leaves the caller's own poll timeout.
 pub struct WakeTimer;

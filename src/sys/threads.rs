@@ -31,6 +31,7 @@ impl SingleThreaded {
     }
 
     pub fn allow_threads(self) {
+        super::share_one_heap();
         THREADS_ALLOWED.store(true, SeqCst);
     }
 }

@@ -177,7 +177,6 @@ impl Machine {
             }
             (None, Sync::Until(until)) if now < until => {}
             (None, _) if self.run.tree_empty || !(waits_for_all || self.run.nested_clients) => {
-                self.report(Notice::CommandEnded(status));
                 self.run.outcome = Some(Outcome::Ran(status));
                 self.end_job();
             }
@@ -189,6 +188,7 @@ impl Machine {
     }
 
     pub(super) fn on_command_exited(&mut self, status: ExitStatus) {
+        self.report(Notice::CommandEnded(status));
         match self.job {
             Job::Running { started_at, .. } => {
                 self.job = Job::Exited { started_at, status, sync: Sync::NotAsked };
@@ -217,8 +217,6 @@ impl Machine {
         self.run.outcome = Some(outcome);
         if !self.run.tree_empty {
             self.actions.push(Action::StopTree);
-        } else if let Job::Exited { status, .. } = self.job {
-            self.report(Notice::CommandEnded(status));
         }
         let grace_until = now + self.policy.lease.kill_after;
         self.job = Job::Stopping(Stopping { grace_until, next_poll: now, warned: false });

@@ -71,10 +71,8 @@ pub enum Event {
 
 #[derive(Clone, Debug)]
 pub enum Action {
-    /// Start a lock worker that waits for the lock.
-    Acquire {
-        after_outage: bool,
-    },
+    /// Start a lock worker that waits for the lock, after the last one has lost it.
+    AcquireAgain,
     /// Start a lock worker that takes the lock back. The old connection stays open, and is no
     /// longer listened to.
     Reclaim,
@@ -130,8 +128,9 @@ struct Run {
 }
 
 impl Machine {
-    pub fn start(policy: Policy) -> (Self, Vec<Action>) {
-        let machine = Self {
+    /// A lock worker is expected to be waiting for the lock.
+    pub fn new(policy: Policy) -> Self {
+        Self {
             policy,
             lock: Lock::Acquiring,
             job: Job::NotStarted,
@@ -140,8 +139,7 @@ impl Machine {
             script_ended: false,
             recent_signals: RecentSignals::default(),
             actions: Vec::new(),
-        };
-        (machine, vec![Action::Acquire { after_outage: false }])
+        }
     }
 
     pub fn handle(&mut self, now: Moment, event: Event) -> Vec<Action> {
@@ -195,7 +193,7 @@ impl Machine {
             (self.lock, self.job) = (Lock::Released, Job::Gone);
         } else {
             (self.lock, self.job) = (Lock::Acquiring, Job::NotStarted);
-            self.actions.push(Action::Acquire { after_outage: true });
+            self.actions.push(Action::AcquireAgain);
         }
     }
 }

@@ -81,9 +81,8 @@ impl World {
     pub fn arrive(&mut self, who: usize) {
         let policy = self.contenders[who].policy.clone();
         self.log(|| format!("  {who} has {policy:?}"));
-        let (machine, actions) = Machine::start(policy);
-        self.contenders[who].machine = Some(machine);
-        actions.into_iter().for_each(|action| self.perform(who, action));
+        self.contenders[who].machine = Some(Machine::new(policy));
+        self.start_worker(who, Phase::Waiting, false);
         self.feed(who, Vec::new());
     }
 
@@ -154,9 +153,7 @@ impl World {
         let job = &mut self.contenders[who].job;
         let run = job.run;
         match action {
-            Action::Acquire { after_outage } => {
-                self.start_worker(who, Phase::Waiting, after_outage)
-            }
+            Action::AcquireAgain => self.start_worker(who, Phase::Waiting, true),
             Action::Reclaim => self.start_worker(who, Phase::Reclaiming, false),
             Action::Send(command) => {
                 if matches!(command, LockCommand::Release { .. } | LockCommand::GiveBack) {

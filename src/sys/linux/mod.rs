@@ -4,12 +4,13 @@ mod proc;
 mod sockets;
 mod spawn;
 
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::sys::signal::{SigEvent, SigevNotify, Signal};
+use nix::sys::signal::{SigEvent, SigSet, SigevNotify, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::time::ClockId;
 use nix::unistd::Pid;
@@ -47,6 +48,43 @@ pub fn kill_owner_on_hangup(socket: BorrowedFd<'_>) -> nix::Result<()> {
     // SAFETY: F_SETSIG takes an int and touches no memory.
     Errno::result(unsafe { libc::fcntl(socket.as_raw_fd(), F_SETSIG, libc::SIGKILL) })?;
     fcntl(socket, FcntlArg::F_SETFL(OFlag::O_ASYNC | OFlag::O_NONBLOCK)).map(drop)
+}
+
+/// Blocked signals, read from a descriptor.
+pub struct SignalQueue(SignalFd);
+
+impl SignalQueue {
+    pub fn new(signals: &SigSet) -> nix::Result<Option<Self>> {
+        SignalFd::with_flags(signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
+            .map(Self)
+            .map(Some)
+    }
+
+    /// Each signal's number, and whether the terminal sent it.
+    pub fn take(&self) -> impl Iterator<Item = (i32, bool)> {
+        let pending = std::iter::from_fn(|| self.0.read_signal().ok()?);
+        pending.map(|info| (info.ssi_signo as i32, info.ssi_code == libc::SI_KERNEL))
+    }
+}
+
+impl AsFd for SignalQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Our few threads mostly sleep, and a heap for each would only cost memory.
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it sets a parameter of the allocator, and touches no memory of ours.
+    let _ = unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
+/// Gives freed memory back to the system.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches only memory that has been freed.
+    let _ = unsafe { libc::malloc_trim(0) };
 }
 
 /// A timer that counts suspend and fires with SIGCONT, so it also wakes a process that was stopped.
