@@ -115,3 +115,24 @@ fn a_flock_path_serves_as_a_key() {
     server.await_file("first.in");
     server.run(&line).exits(1).says("/var/lock/sync in postgres@");
 }
+
+#[test]
+fn a_restore_may_drop_the_database_that_the_settings_name() {
+    let server = Server::start();
+    let line = recipe(&server, "./restore.sh");
+    server.sql("CREATE DATABASE stage");
+    let restore = server.with("NAME", "job").with("PGDATABASE", "stage").start(&line);
+    server.await_file("job.in");
+    server.ok("dropdb -f stage && createdb stage");
+    server.open("job");
+    restore.finish().exits(0);
+}
+
+#[test]
+fn the_other_recipes_are_accepted_and_take_their_lock() {
+    let server = Server::start();
+    for (job, key) in [("./vacuum.sh", "vacuum"), ("./backup.sh", "backup")] {
+        let _holder = server.with("NAME", key).start(&recipe(&server, job));
+        until("the lock", || server.run(&format!("pglock --check {key}")).status == 1);
+    }
+}
