@@ -179,3 +179,29 @@ fn what_cannot_be_made_sound_is_refused() {
         shell.run(&format!("pglock {options} 1 true")).exits(64).says(cause);
     }
 }
+
+#[test]
+fn a_leader_hands_over_at_once_behind_a_pooler_too() {
+    let server = Server::start();
+    let pooler = Pooler::start(&server, "transaction", 4);
+    let leader = pooler.hold("--leader --survive 2 1", "first");
+    let followers = ["A", "B"]
+        .map(|name| pooler.start(&format!("pglock -v --leader --survive 2 1 stubborn {name}")));
+    followers.iter().for_each(|follower| follower.await_stderr("waiting"));
+    leader.signal(SIGTERM);
+    leader.finish().dies_of(SIGTERM);
+    server.await_file("log");
+    throughout(seconds(1), "one job", || server.turns().len() == 1);
+    assert!(followers.iter().all(|follower| !follower.stderr().contains("starting in")));
+}
+
+#[test]
+fn nobody_starts_while_an_offer_is_open() {
+    let server = Server::start();
+    // The offer marker of key 12345, as a leader that was cut off would leave it.
+    let offer = server.session("SELECT pg_advisory_lock_shared(1454277111836639230)");
+    let waiter = server.start("pglock --survive 1 12345 touch ran");
+    throughout(seconds(3), "no start", || !server.has("ran"));
+    drop(offer);
+    waiter.finish().exits(0);
+}

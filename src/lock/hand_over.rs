@@ -3,16 +3,25 @@
 //! An exclusive holder whose job has ended knows that no job runs under the key. Its release names
 //! one waiter, with the server's time. Everybody else has to hold the key for the whole delay first,
 //! so if that waiter wins within half of it, no job can have started in between.
+//!
+//! A follower behind a pooler hears no release. For it, the leader takes the offer marker before it
+//! lets go, and keeps that until somebody has the key. No job starts while the marker is held, so a
+//! winner that has the key both before and after the marker goes is the first since the leader.
 
 use std::time::Duration;
 
 use super::attempt::Attempt;
+use super::backend::Transaction;
 use super::inspect::{self, Whom};
-use super::sql::NOW;
+use super::sql::{self, NOW};
 use crate::model::key::Key;
 use crate::model::listing::State;
 use crate::model::time::Moment;
 use crate::pg::{DbError, Notification};
+
+/// Long enough for a follower's next poll.
+const OFFER_TIME: Duration = Duration::from_millis(500);
+const OFFER_POLL: Duration = Duration::from_millis(10);
 
 pub struct HandOver {
     pub channel: String,
@@ -68,4 +77,46 @@ impl HandOver {
         let now: f64 = attempt.backend.query(&format!("SELECT {NOW} AS now"))?.get("now")?;
         Ok(ours.iter().all(|it| (0.0..limit.as_secs_f64()).contains(&(now - it.released_at))))
     }
+}
+
+/// Gives the keys back with `unlock`, under the offer marker. A transaction is left open, and the
+/// marker goes with it.
+pub fn offer(attempt: &mut Attempt<'_>, unlock: &str) -> Result<(), DbError> {
+    let Attempt { backend, set, .. } = attempt;
+    let markers =
+        set.keys.iter().map(|key| sql::call("advisory_xact_lock", key.offer_marker(), true));
+    backend.run(&format!("{}; {unlock}", sql::select(markers)), Transaction::Open)?;
+    let (until, is_available) =
+        (Moment::after(OFFER_TIME), format!("SELECT {} AS available", sql::is_available(set)));
+    // A key that is busy only once may have met a follower's test.
+    let mut times_busy = 0;
+    while times_busy < 2 && !until.has_passed() {
+        std::thread::sleep(OFFER_POLL);
+        times_busy =
+            if backend.query(&is_available)?.is_true("available") { 0 } else { times_busy + 1 };
+    }
+    Ok(())
+}
+
+/// Call it right after winning. Returns whether every key was on offer, and is no longer.
+pub fn accept_offer(attempt: &mut Attempt<'_>) -> Result<bool, DbError> {
+    let Attempt { request, backend, set, .. } = attempt;
+    if request.lease.survive.is_none() || set.shared {
+        return Ok(false);
+    }
+    let any_unoffered = sql::join(set.keys.chunks(1).map(sql::nobody_offers), " OR ");
+    if backend.query(&format!("SELECT {any_unoffered} AS unoffered"))?.is_true("unoffered") {
+        return Ok(false);
+    }
+    let until = Moment::after(OFFER_TIME);
+    while !until.has_passed() {
+        std::thread::sleep(OFFER_POLL);
+        if backend
+            .query(&format!("SELECT {} AS unoffered", sql::nobody_offers(&set.keys)))?
+            .is_true("unoffered")
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

@@ -18,7 +18,7 @@ use crate::model::listing::State;
 use crate::model::lock_info::LockInfo;
 use crate::model::lock_set::LockSet;
 use crate::model::notice::Notice;
-use crate::model::time::Moment;
+use crate::model::time::{Moment, WaitPolicy};
 use crate::pg::{DbError, Wake};
 use crate::sys;
 
@@ -269,11 +269,12 @@ impl<'a> Holder<'a> {
     }
 
     fn check(&mut self) -> Result<(), DbError> {
+        let mut unwanted = sql::nobody_reclaims(&self.held.all_keys());
+        if self.attempt.request.lease.survive.is_some() && !self.held.keys.is_empty() {
+            unwanted = format!("{unwanted} AND {}", sql::nobody_offers(&self.held.keys));
+        }
         let backend = &mut self.attempt.backend;
-        let answer = backend.query(&format!(
-            "SELECT {} AS unwanted",
-            sql::nobody_reclaims(&self.held.all_keys())
-        ))?;
+        let answer = backend.query(&format!("SELECT {unwanted} AS unwanted"))?;
         self.port.emit(LockEvent::Checked {
             sent_at: backend.last_ack_sent_at,
             wanted_back: !answer.is_true("unwanted"),
@@ -364,10 +365,21 @@ impl<'a> Holder<'a> {
         let timeout = self.diagnostic_timeout();
         let named =
             if hand_over { hand_over::payloads(&mut self.attempt, timeout)? } else { Vec::new() };
+        let mut unlocks = self.unlocks();
+        let is_leader = self.attempt.request.wait == WaitPolicy::Leader;
+        // Transaction locks could not be given back without ending the offer.
+        if hand_over
+            && is_leader
+            && named.is_empty()
+            && !self.held.shared
+            && self.mode != HoldMode::Transaction
+        {
+            hand_over::offer(&mut self.attempt, &sql::select(std::mem::take(&mut unlocks)))?;
+        }
         let unnamed =
             self.held.keys.iter().filter(|&key| named.iter().all(|(named, _)| named != key));
         let columns = (named.iter().map(|(key, payload)| sql::wake_waiters(*key, payload)))
-            .chain(self.unlocks())
+            .chain(unlocks)
             .chain(unnamed.map(|&key| sql::wake_waiters(key, "''")));
         let sql = sql::select(columns);
         self.attempt.backend.commit_notifying(&sql, Transaction::Commit)

@@ -62,15 +62,22 @@ pub fn is_free(key: Key, shared: bool) -> String {
     format!("CASE WHEN {take} THEN {} ELSE false END", unlock(key, shared))
 }
 
-/// Whether no earlier holder is taking any of these keys back. A failed test may only have met
-/// another test, which unlike a holder of the marker also keeps a shared lock out.
+/// Whether nobody holds this marker. A failed test may only have met another test, which unlike a
+/// holder of the marker also keeps a shared lock out.
+fn is_unheld(marker: Key) -> String {
+    let (exclusively, shared) = (is_free(marker, false), is_free(marker, true));
+    format!("({exclusively} OR NOT {shared} OR {exclusively})")
+}
+
+/// Whether no earlier holder is taking any of these keys back.
 pub fn nobody_reclaims(keys: &[Key]) -> String {
-    let is_unheld = |key: &Key| {
-        let (exclusively, shared) =
-            (is_free(key.reclaim_marker(), false), is_free(key.reclaim_marker(), true));
-        format!("({exclusively} OR NOT {shared} OR {exclusively})")
-    };
-    join(keys.iter().map(is_unheld), " AND ")
+    join(keys.iter().map(|key| is_unheld(key.reclaim_marker())), " AND ")
+}
+
+/// Whether no leader has any of these keys on offer. Only a holder of the keys may ask, so that an
+/// exclusive one never meets another test, and can rely on a "no".
+pub fn nobody_offers(keys: &[Key]) -> String {
+    join(keys.iter().map(|key| is_unheld(key.offer_marker())), " AND ")
 }
 
 fn slot_numbers(slots: Slots) -> String {

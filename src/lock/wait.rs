@@ -14,7 +14,7 @@ use super::port::{Command, Message, Port, Progress};
 use super::predecessor::PredecessorWatch;
 use super::queue::Queue;
 use super::sql::{self, AcquireMode};
-use super::{capacity, server_queue};
+use super::{capacity, hand_over, server_queue};
 use crate::model::blocker::Blocker;
 use crate::model::event::Predecessor;
 use crate::model::key::Key;
@@ -194,7 +194,14 @@ impl<'a> Wait<'a> {
                 if let Try::Won(win) =
                     attempt.try_now(attempt.borrowed.is_nested && waited > 2 * STALL)?
                 {
-                    return Ok(Some(Waited::Won(win, Predecessor::Gone)));
+                    return Ok(Some(Waited::Won(
+                        win,
+                        if hand_over::accept_offer(attempt)? {
+                            Predecessor::HandedOver
+                        } else {
+                            Predecessor::Gone
+                        },
+                    )));
                 }
             } else {
                 self.available_since = None;

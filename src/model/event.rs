@@ -73,7 +73,7 @@ pub enum Predecessor {
     Unknown,
     /// Our own connection has just failed, and so may its have. It has until then to show up.
     MayReconnectBy(Moment),
-    /// It let go under `--survive`, and named us as the next in line.
+    /// It let go under `--survive`, and left the key to us alone.
     HandedOver,
 }
 

@@ -14,6 +14,7 @@ pub const FIRST_TICKET: u32 = 1 << 16;
 pub const TICKET_STEP: u32 = 4;
 
 const RECLAIM_MARKER: u32 = FIRST_TICKET - 1;
+const OFFER_MARKER: u32 = FIRST_TICKET - 2;
 /// Timestamps use the lowest two bits that no ticket has, far above any ticket.
 pub const FIRST_TIMESTAMP: u32 = (1 << 31) + 3;
 /// They count seconds, and wrap after 17 years.
@@ -33,6 +34,7 @@ pub enum LockMode {
 pub enum Member {
     Turnstile,
     Slot,
+    OfferMarker,
     ReclaimMarker,
     Ticket(LockMode),
     /// Held shared, to show when the key was taken.
@@ -43,7 +45,8 @@ impl Member {
     pub fn of(number: u32) -> Self {
         match number {
             0 => Self::Turnstile,
-            1..RECLAIM_MARKER => Self::Slot,
+            1..OFFER_MARKER => Self::Slot,
+            OFFER_MARKER => Self::OfferMarker,
             RECLAIM_MARKER => Self::ReclaimMarker,
             _ if number % TICKET_STEP == 3 => Self::Timestamp,
             _ => Self::Ticket(LockMode::of_ticket(number)),
@@ -104,6 +107,11 @@ impl Key {
     /// Held shared by a holder that has lost its connection, until it has the key again.
     pub fn reclaim_marker(self) -> Self {
         self.member(RECLAIM_MARKER)
+    }
+
+    /// Held shared by a leader that has ended cleanly, until a follower has the key.
+    pub fn offer_marker(self) -> Self {
+        self.member(OFFER_MARKER)
     }
 
     /// Held shared by every waiter, so one try-lock tells that nobody waits.
@@ -167,6 +175,7 @@ mod tests {
     #[test]
     fn vectors_added_since_format_1() {
         assert_eq!(Key::Single(12345).reclaim_marker().to_string(), "1454277111836639231");
+        assert_eq!(Key::Single(12345).offer_marker().to_string(), "1454277111836639230");
         let stamp = Member::timestamp(1_800_000_000);
         assert_eq!(stamp, 2905032707);
         assert_eq!(Member::timestamp_age(stamp, 1_800_000_061).as_secs(), 61);
