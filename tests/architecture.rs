@@ -26,7 +26,9 @@ fn source(module: &str) -> Vec<(PathBuf, String)> {
     while let Some(path) = paths.pop() {
         if path.is_dir() && !path.ends_with("simulation") {
             paths.extend(fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()));
-        } else if let Ok(text) = fs::read_to_string(&path) {
+        } else if !path.ends_with("tests.rs")
+            && let Ok(text) = fs::read_to_string(&path)
+        {
             files.push((path, text.split("#[cfg(test)]\nmod tests").next().unwrap().to_owned()));
         }
     }

@@ -114,7 +114,7 @@ fn sessions_that_cannot_be_identified_are_left_and_told_of() {
         let said = holder.finish().says("SQL may still run").says("--tag-sessions").stderr;
         assert_eq!((said.lines().count(), server.sql(WORKING)), (1, running.to_string()));
     }
-    let holder = pooler.hold("1", "no-sql");
+    let holder = pooler.hold("1 pglock 2", "no-sql");
     holder.signal(SIGTERM);
     holder.finish().dies_of(SIGTERM).is_silent();
 }

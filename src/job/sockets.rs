@@ -160,9 +160,7 @@ impl Reader {
                 let Some((address, peer_inode)) = self.look_up(inode, &mut tcp) else {
                     continue;
                 };
-                let of_client_program = is_client_program(pid);
-                if matches!(address, SocketAddress::Tcp { peer, .. } if !of_client_program && !self.ports.contains(&peer.port()))
-                {
+                if !self.may_carry_sql(pid, &address) {
                     self.irrelevant.insert(inode);
                     continue;
                 }
@@ -189,6 +187,17 @@ impl Reader {
         }
         if let Ok(mut seen) = self.seen.lock() {
             seen.0 = sockets;
+        }
+    }
+
+    /// A nested pglock's connection carries none of the job's SQL.
+    fn may_carry_sql(&self, owner: Pid, address: &SocketAddress) -> bool {
+        let program = sys::process_name(owner).unwrap_or_default();
+        let is_client = program == "psql" || program.starts_with("pg_");
+        match address {
+            _ if program == "pglock" => false,
+            SocketAddress::Tcp { peer, .. } => is_client || self.ports.contains(&peer.port()),
+            SocketAddress::Unix(_) => true,
         }
     }
 
@@ -250,10 +259,6 @@ impl Reader {
 /// The inode of the other end, which is 0 until the connection is accepted.
 fn tcp_peer(table: &[TcpSocket], socket: &TcpSocket) -> Option<u64> {
     table.iter().find(|it| (it.local, it.peer) == (socket.peer, socket.local)).map(|it| it.inode)
-}
-
-fn is_client_program(pid: Pid) -> bool {
-    sys::process_name(pid).is_some_and(|name| name == "psql" || name.starts_with("pg_"))
 }
 
 impl Sockets {

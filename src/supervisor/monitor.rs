@@ -12,8 +12,8 @@ use nix::unistd::Pid;
 use super::channel::{Channel, Message};
 use super::job_handle::{self, JobHandle, failed};
 use super::lock_handle::{LockHandle, Update};
-use super::machine::{self, Action, Event, Machine, Policy};
-use super::plan::{self, Plan, Work};
+use super::machine::{Action, Event, Machine};
+use super::plan::{Plan, Work};
 use crate::control::ControlSocket;
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::process::ProcessGroupPolicy;
@@ -81,26 +81,11 @@ impl<'a> Monitor<'a> {
         // With `stty tostop`, a message from outside the foreground group would stop the heartbeats.
         SigSet::from(Signal::SIGTTOU).thread_block().context("cannot block SIGTTOU")?;
         // The rest of the set-up is done while the server starts a backend.
-        let (request, mut lock) = (&plan.request, LockHandle::new(&plan.request, switch));
+        let mut lock = LockHandle::new(&plan.request, switch);
         lock.acquire(false)?;
         let group = ProcessGroupPolicy::choose();
-        let (work, script) = match &plan.work {
-            &Work::Command(plan::Command { wait_all, max_runtime, .. }) => {
-                let at_terminal = matches!(group, ProcessGroupPolicy::Share(_));
-                (machine::Work::Command { wait_all, max_runtime, at_terminal }, None)
-            }
-            Work::Script(script) => (machine::Work::Script, Some(script)),
-        };
-        let machine = Machine::new(Policy {
-            lease: request.lease,
-            wait: request.wait,
-            connect_until: request.connect_until,
-            lock_delay: plan.lock_delay,
-            min_hold: plan.min_hold,
-            stop_signal: plan.stop_signal.0,
-            ignored: inherited.ignored(),
-            work,
-        });
+        let at_terminal = matches!(group, ProcessGroupPolicy::Share(_));
+        let machine = Machine::new(plan.policy(at_terminal, inherited.ignored()));
         sys::become_subreaper().context(job::NO_SUBREAPER)?;
         let mut monitor = Self {
             plan,
@@ -114,7 +99,10 @@ impl<'a> Monitor<'a> {
             timer: WakeTimer::new().context("cannot make a timer")?,
             switch,
             group,
-            script,
+            script: match &plan.work {
+                Work::Script(script) => Some(script),
+                Work::Command(_) => None,
+            },
             lock,
             job: None,
             control: None,
@@ -298,10 +286,7 @@ impl<'a> Monitor<'a> {
             (Action::DismissClients, _) => {
                 // A daemon that the job left on purpose is left alone.
                 self.switch.aim_at(None);
-                self.job
-                    .iter_mut()
-                    .flat_map(|job| &mut job.sockets)
-                    .for_each(|it| drop(it.finish()));
+                self.job.iter_mut().for_each(|job| job.sockets = None);
                 self.control.iter_mut().for_each(ControlSocket::dismiss_clients);
                 self.record.iter_mut().for_each(Record::job_ended);
             }

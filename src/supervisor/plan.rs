@@ -5,6 +5,7 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::machine::{self, Policy};
 use crate::job::script::Script;
 use crate::job::tree::StopSignal;
 use crate::lock;
@@ -40,6 +41,24 @@ pub struct Command {
 }
 
 impl Plan {
+    pub(super) fn policy(&self, at_terminal: bool, ignored: Vec<i32>) -> Policy {
+        Policy {
+            lease: self.request.lease,
+            wait: self.request.wait,
+            connect_until: self.request.connect_until,
+            lock_delay: self.lock_delay,
+            min_hold: self.min_hold,
+            stop_signal: self.stop_signal.0,
+            ignored,
+            work: match self.work {
+                Work::Command(Command { wait_all, max_runtime, .. }) => {
+                    machine::Work::Command { wait_all, max_runtime, at_terminal }
+                }
+                Work::Script(_) => machine::Work::Script,
+            },
+        }
+    }
+
     /// Under `--tag-sessions`, makes the run's tag from KEY and the database.
     pub(super) fn tag(&self) -> Option<impl Fn(Key, &str) -> String + Send + 'static> {
         let run_id = self.run_id.clone();

@@ -152,6 +152,7 @@ impl Machine {
             self.report(Notice::GivingBack);
             self.send(LockCommand::GiveBack);
             (self.lock, self.run.taken_at) = (Lock::Acquiring, None);
+            self.run.gave_back_at = Some(now);
         } else if sent_at >= delay.end() {
             // Only a check that was sent after the delay proves that we held the lock throughout.
             self.lock = Lock::Held { last_ack_sent_at: sent_at };
@@ -191,7 +192,7 @@ impl Machine {
 
     /// Notes that the lock cannot be relied on. The next tick stops the job.
     pub(super) fn lose(&mut self, reason: LossReason) {
-        if !matches!(self.lock, Lock::Acquiring | Lock::Releasing { .. } | Lock::Released) {
+        if !matches!(self.lock, Lock::Releasing { .. } | Lock::Released) {
             self.run.loss.get_or_insert(reason);
         }
     }
@@ -250,7 +251,8 @@ impl Machine {
 
     fn overtime_deadline(&self) -> Option<Moment> {
         let deadline = self.policy.wait.deadline()?;
-        Some(deadline.max(self.policy.connect_until.unwrap_or(deadline)) + OVERTIME)
+        let later = self.policy.connect_until.max(self.run.gave_back_at);
+        Some(deadline.max(later.unwrap_or(deadline)) + OVERTIME)
     }
 
     /// The end of `--min-hold`, unless something has cancelled it.

@@ -8,6 +8,8 @@
 mod job;
 mod lock;
 mod signals;
+#[cfg(test)]
+mod tests;
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -114,6 +116,7 @@ pub struct Machine {
 #[derive(Default)]
 struct Run {
     taken_at: Option<Moment>,
+    gave_back_at: Option<Moment>,
     /// Why the lock can no longer be relied on. Taking it back does not clear this.
     loss: Option<LossReason>,
     outcome: Option<Outcome>,
