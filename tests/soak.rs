@@ -79,7 +79,8 @@ struct Findings {
     overlaps: Vec<Duration>,
     /// Jobs that pglock stopped because it had lost the lock.
     stopped: u32,
-    longest_outage: Duration,
+    /// Under `--survive`, each fault that stopped a job, and how long its outage lasted.
+    stopped_by: Vec<(Fault, Duration)>,
 }
 
 struct Contender {
@@ -178,7 +179,7 @@ impl Soak<'_> {
         // Any of them may have just ended, or not exist yet.
         let to_parent = |signal: Signal| _ = kill(parent, signal);
         let to_monitor = |signal: Signal| _ = monitor.map(|monitor| kill(monitor, signal));
-        let began = Instant::now();
+        let (began, stopped) = (Instant::now(), self.findings.stopped);
         match fault {
             TermParent => to_parent(SIGTERM),
             TermMonitor => to_monitor(SIGTERM),
@@ -219,8 +220,11 @@ impl Soak<'_> {
             }
         }
         if self.survives() {
-            self.findings.longest_outage = self.findings.longest_outage.max(began.elapsed());
+            let outage = began.elapsed();
             self.await_return(id);
+            if self.findings.stopped > stopped {
+                self.findings.stopped_by.push((fault, outage));
+            }
         }
     }
 
@@ -332,7 +336,9 @@ fn with_no_delay(route: Route) {
 fn surviving(route: Route, faults: &[Fault]) {
     let findings = run(route, faults, &format!("--survive {}", OUTAGE.as_secs()), "count");
     assert_eq!(findings.anomalies, 0);
-    assert!(findings.stopped == 0 || findings.longest_outage > OUTAGE, "{findings:?}");
+    // On a busy machine a restart can take longer than that.
+    let excused = findings.stopped_by.iter().filter(|(_, outage)| *outage > OUTAGE).count();
+    assert_eq!(findings.stopped as usize, excused, "{findings:?}");
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use libc::{SIGCONT, SIGSTOP};
 use nix::unistd::{Pid, setpgid, setsid};
 
 use super::plan::{Command, Plan};
@@ -23,13 +24,15 @@ use crate::model::session::{JobSessions, nested_tags};
 use crate::model::time::{Moment, WaitPolicy};
 use crate::report;
 
-/// How long a signal may wait for the job's sockets to be read.
-const SOCKET_READ_TIMEOUT: Duration = Duration::from_millis(100);
+/// How long a frozen job may wait for its sockets to be read, which usually takes a millisecond.
+pub const READ_BEFORE_SIGNAL: Duration = Duration::from_millis(500);
+const READ_BEFORE_KILL: Duration = Duration::from_millis(100);
 
 pub struct JobHandle<'a> {
     processes: Processes<'a>,
     pub sockets: Option<SocketWatch>,
     is_empty: bool,
+    was_killed: bool,
 }
 
 enum Processes<'a> {
@@ -104,7 +107,7 @@ impl<'a> JobHandle<'a> {
 
     fn new(plan: &Plan, processes: Processes<'a>, root: Option<Root>) -> Self {
         let sockets = root.map(|root| SocketWatch::new(root, plan.request.settings.ports()));
-        Self { processes, sockets, is_empty: false }
+        Self { processes, sockets, is_empty: false, was_killed: false }
     }
 
     pub fn poll(&mut self) -> Changes {
@@ -118,8 +121,9 @@ impl<'a> JobHandle<'a> {
     }
 
     /// A signal may close the job's sockets, so they are read first, but not past `kill_deadline`.
-    pub fn read_sockets(&mut self, kill_deadline: Option<Moment>) {
-        let timeout = Moment::after(SOCKET_READ_TIMEOUT).capped(kill_deadline).remaining();
+    /// The job is frozen meanwhile, or it could open another before the signal arrives.
+    fn read_sockets(&mut self, timeout: Duration, kill_deadline: Option<Moment>) {
+        let timeout = Moment::after(timeout).capped(kill_deadline).remaining();
         self.sockets.iter_mut().for_each(|sockets| sockets.read_now(timeout));
     }
 
@@ -129,19 +133,46 @@ impl<'a> JobHandle<'a> {
         }
     }
 
-    pub fn stop(&mut self, signal: StopSignal, nested_clients: Vec<Pid>) {
-        match &mut self.processes {
-            Processes::Command(job) => job.stop(signal),
-            Processes::Script { script, tree, .. } => {
-                tree.insert(script.tree(nested_clients.into_iter())).stop(signal);
-            }
-        }
+    pub fn ask_to_end(
+        &mut self,
+        signal: i32,
+        stop_signal: StopSignal,
+        kill_deadline: Option<Moment>,
+    ) {
+        self.forward(SIGSTOP, stop_signal);
+        self.read_sockets(READ_BEFORE_SIGNAL, kill_deadline);
+        self.forward(signal, stop_signal);
+        self.forward(SIGCONT, stop_signal);
     }
 
-    pub fn kill(&mut self) {
+    pub fn stop(
+        &mut self,
+        signal: StopSignal,
+        nested_clients: Vec<Pid>,
+        kill_deadline: Option<Moment>,
+    ) {
+        if let Processes::Script { script, tree, .. } = &mut self.processes {
+            *tree = Some(script.tree(nested_clients.into_iter()));
+        }
+        self.tree().into_iter().for_each(Tree::freeze);
+        self.read_sockets(READ_BEFORE_SIGNAL, kill_deadline);
+        self.tree().into_iter().for_each(|tree| tree.stop(signal));
+    }
+
+    pub fn kill(&mut self, kill_deadline: Option<Moment>) {
+        if !std::mem::replace(&mut self.was_killed, true)
+            && !kill_deadline.is_some_and(Moment::has_passed)
+        {
+            self.tree().into_iter().for_each(Tree::freeze);
+            self.read_sockets(READ_BEFORE_KILL, kill_deadline);
+        }
+        self.tree().into_iter().for_each(Tree::kill);
+    }
+
+    fn tree(&mut self) -> Option<&mut (dyn Tree + 'static)> {
         match &mut self.processes {
-            Processes::Command(job) => job.kill(),
-            Processes::Script { tree, .. } => tree.iter_mut().for_each(Tree::kill),
+            Processes::Command(job) => Some(job),
+            Processes::Script { tree, .. } => Some(tree.as_mut()?),
         }
     }
 

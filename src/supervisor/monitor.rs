@@ -24,7 +24,7 @@ use crate::lock::{Command, Progress};
 use crate::model::event::{Failure, LockEvent, Outcome};
 use crate::model::lock_info::{LockInfo, ScriptHold};
 use crate::model::notice::Notice;
-use crate::model::signal::{Recipient, TERMINATING};
+use crate::model::signal::Recipient;
 use crate::model::time::Moment;
 use crate::report;
 use crate::report::log::Record;
@@ -270,18 +270,15 @@ impl<'a> Monitor<'a> {
                     self.pending.push_back(Event::StartFailed(failure));
                 }
             }
-            (Action::Forward(signal), Some(job)) => {
-                if TERMINATING.contains(&signal) {
-                    job.read_sockets(kill_deadline);
-                }
-                job.forward(signal, self.plan.stop_signal);
+            (Action::Forward(signal), Some(job)) => job.forward(signal, self.plan.stop_signal),
+            (Action::AskToEnd(signal), Some(job)) => {
+                job.ask_to_end(signal, self.plan.stop_signal, kill_deadline)
             }
             (Action::StopTree, Some(job)) => {
-                job.read_sockets(kill_deadline);
                 let clients = self.control.iter().flat_map(ControlSocket::clients).collect();
-                job.stop(self.plan.stop_signal, clients);
+                job.stop(self.plan.stop_signal, clients, kill_deadline);
             }
-            (Action::KillTree, Some(job)) => job.kill(),
+            (Action::KillTree, Some(job)) => job.kill(kill_deadline),
             (Action::EndSessions, _) => self.end_sessions(),
             (Action::DismissClients, _) => {
                 // A daemon that the job left on purpose is left alone.
@@ -298,7 +295,10 @@ impl<'a> Monitor<'a> {
             }
             (Action::Report(notice), _) => self.report(notice),
             (Action::RunEnded { outcome, last }, _) => self.end_run(outcome, last),
-            (Action::Forward(_) | Action::StopTree | Action::KillTree, None) => {}
+            (
+                Action::Forward(_) | Action::AskToEnd(_) | Action::StopTree | Action::KillTree,
+                None,
+            ) => {}
         }
     }
 

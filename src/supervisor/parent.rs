@@ -11,7 +11,7 @@ use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, getsid};
 
 use super::channel::{Channel, Message};
-use super::job_handle::session_finder;
+use super::job_handle::{READ_BEFORE_SIGNAL, session_finder};
 use super::{Plan, Work};
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::process::{Job, Unrelated};
@@ -104,7 +104,7 @@ impl Parent<'_> {
         tree.freeze();
         let request = &self.plan.request;
         let mut sockets = root.map(|root| SocketWatch::new(root, request.settings.ports()));
-        sockets.iter_mut().for_each(|sockets| sockets.read_now(Duration::from_millis(100)));
+        sockets.iter_mut().for_each(|sockets| sockets.read_now(READ_BEFORE_SIGNAL));
         let mut pause = Duration::from_millis(1);
         while !tree.is_empty() {
             tree.kill();

@@ -84,6 +84,8 @@ pub enum Action {
     StartJob,
     /// Signal the command alone.
     Forward(i32),
+    /// The same, for a signal that may end it. CONT follows, in case it is stopped.
+    AskToEnd(i32),
     /// Send the stop signal to the whole tree.
     StopTree,
     KillTree,

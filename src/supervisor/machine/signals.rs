@@ -66,13 +66,13 @@ impl Machine {
             return self.stop(now, Outcome::Stopped(ExitStatus::from_raw(SIGTERM)));
         }
         // The terminal has already sent it to the whole foreground group.
-        if !(signal.origin == Origin::Terminal && self.is_at_terminal() && in_sync) {
-            self.actions.push(Action::Forward(signal.number));
-        }
-        if asks_to_end {
-            // A stopped command acts on the signal only once it runs again.
-            self.actions.push(Action::Forward(SIGCONT));
-        }
+        let is_delivered = signal.origin == Origin::Terminal && self.is_at_terminal() && in_sync;
+        self.actions.extend(match (is_delivered, asks_to_end) {
+            (false, false) => Some(Action::Forward(signal.number)),
+            (false, true) => Some(Action::AskToEnd(signal.number)),
+            (true, true) => Some(Action::Forward(SIGCONT)),
+            (true, false) => None,
+        });
     }
 
     fn asks_to_end(&self, signal: Received) -> bool {

@@ -166,7 +166,7 @@ impl World {
                 self.disconnect(who);
             }
             Action::StartJob => self.start_job(who),
-            Action::Forward(signal) => self.signal_command(who, signal),
+            Action::Forward(signal) | Action::AskToEnd(signal) => self.signal_command(who, signal),
             Action::StopTree => {
                 job.interrupts += 1;
                 if !job.stubborn {
