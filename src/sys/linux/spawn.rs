@@ -14,7 +14,7 @@ use nix::unistd::Pid;
 use crate::sys::Launch;
 
 /// Starts a command as `posix_spawn` does, sharing our memory until exec. Copying it, as fork
-/// would, takes longer than the rest of a hand-off.
+/// would, slows a hand-off; docs/performance.md has the figure.
 pub fn spawn(
     argv: &[OsString],
     variables: &[(&str, Option<String>)],
