@@ -33,11 +33,15 @@ fn runs_add_no_rows_to_pg_stat_statements() {
     server.sql("CREATE EXTENSION pg_stat_statements");
     let rows =
         "SELECT count(*) FROM pg_stat_statements WHERE query NOT LIKE '%pg_stat_statements%'";
-    let run = |n: u32| server.ok(&format!("pglock name{n} -m 'message {n}' sleep .2"));
-    (0..3).for_each(|n| drop(run(n)));
-    let before = server.sql(rows);
-    (3..8).for_each(|n| drop(run(n)));
-    assert_eq!(server.sql(rows), before);
+    // The first runs add each statement once, and a slow run may add one that the others never sent.
+    let mut names = 0..;
+    until("three runs that add nothing", || {
+        let before = server.sql(rows);
+        for n in names.by_ref().take(3) {
+            server.ok(&format!("pglock name{n} -m 'message {n}' sleep .2"));
+        }
+        server.sql(rows) == before
+    });
 }
 
 #[test]

@@ -43,7 +43,9 @@ fn few_processes() {
         let run = |limit| {
             let output =
                 server.run(&format!("{as_user} prlimit --nproc={limit} ./copy {arguments}"));
-            (output.status, assert_orderly(&server, output)).0
+            let status = output.status;
+            assert_orderly(&server, output);
+            status
         };
         let statuses: Vec<i32> = (1..8).map(run).collect();
         assert!(statuses[0] == 70 && statuses[6] <= 1, "{statuses:?}");

@@ -118,7 +118,7 @@ fn the_time_is_how_long_the_lock_has_been_held() {
     let seconds = |shell: &Shell, field| -> Vec<u64> {
         listed(shell, "", field).lines().filter_map(|value| value.parse().ok()).collect()
     };
-    until("a long wait", || seconds(&server, "held_seconds").contains(&8));
+    until("a long wait", || seconds(&server, "held_seconds").iter().any(|&held| held >= 8));
     server.open("first");
     first.finish().exits(0);
     until("all four", || seconds(&server, "held_seconds").len() == 4);

@@ -101,9 +101,10 @@ fn a_direct_connection_for_the_lock_lets_pause_return() {
     shell.ok(command(7));
     shell.ok(&command(7).replace("-c 'SELECT 1'", "-d pgbouncer -c PAUSE -c RESUME"));
     let leader = pooler.hold("--leader 1", "job");
+    let first_job = server.await_file("job.in");
     server.revoke(1);
-    leader.await_stderr("lost");
-    until("the second term", || server.ok("pglock --list 1").contains("held"));
+    // The lock is also held for a moment while the first job is being stopped.
+    until("the second job", || server.await_file("job.in") != first_job);
     let mut pause = pooler.start("psql -d pgbouncer -c PAUSE");
     throughout(seconds(2), "PAUSE waiting", || pause.is_running());
     assert_eq!(leader.stderr().matches("PAUSE").count(), 1);

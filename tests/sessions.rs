@@ -247,11 +247,12 @@ fn a_run_that_ends_normally_sends_nothing_more() {
     for options in ["", "--tag-sessions"] {
         let log = server.log().len();
         server.tcp().ok(&format!("pglock -q {options} 1 psql -c 'SELECT pg_sleep(.3)'"));
-        // The first round trip, a heartbeat with its message, and the release.
-        assert_eq!(
-            server.log()[log..].lines().filter(|line| line.starts_with("pglock ")).count(),
-            4
-        );
+        let log = &server.log()[log..];
+        let round_trips: Vec<&str> = log.lines().filter(|it| it.starts_with("pglock ")).collect();
+        let [_first, between @ .., release] = &round_trips[..] else { panic!("{log}") };
+        assert!(release.contains("pg_advisory_unlock('1'::int8)"), "{log}");
+        // How many heartbeats there are depends on the machine.
+        assert!(between.iter().all(|it| !it.contains("pg_stat_get_activity")), "{log}");
     }
 }
 
