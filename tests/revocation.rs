@@ -3,7 +3,7 @@
 use crate::support::process::Process;
 use crate::support::*;
 
-/// It outlasts the second for which a waiter stands back.
+/// It outlasts the second that a waiter leaves a silent holder.
 const DYING: &str = "--kill-after 2.5";
 const NEXT: &str = "-c 'echo B >>log; sleep .1'";
 

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgAction, Parser, ValueHint, value_parser};
+use clap::{Arg, ArgAction, Parser, ValueHint, value_parser};
 use clap_complete::Shell;
 use nix::sys::signal::Signal;
 
@@ -201,6 +201,16 @@ pub struct Args {
     /// Print the version
     #[arg(short = 'V', long, action = ArgAction::Version, help_heading = OUTPUT)]
     version: Option<bool>,
+}
+
+/// The options that the help shows.
+pub fn options(definition: &clap::Command) -> impl Iterator<Item = &Arg> {
+    definition.get_arguments().filter(|arg| !arg.is_positional() && !arg.is_hide_set())
+}
+
+pub fn option_names(arg: &Arg) -> Vec<String> {
+    let short = arg.get_short().map(|short| format!("-{short}"));
+    short.into_iter().chain(arg.get_long().map(|long| format!("--{long}"))).collect()
 }
 
 fn number<const LEAST: u32, const MOST: u32>(text: &str) -> Result<u32, String> {

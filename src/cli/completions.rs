@@ -4,16 +4,13 @@
 use clap::{Arg, ValueHint};
 use clap_complete::Shell;
 
+use super::args::{option_names, options};
 use crate::model::key::tools;
 
 pub fn generate(shell: Shell, mut definition: clap::Command) -> Vec<u8> {
     definition.build();
-    let options: Vec<&Arg> = definition
-        .get_arguments()
-        .filter(|arg| !arg.is_positional() && !arg.is_hide_set())
-        .collect();
     let (template, describe): (&str, fn(&Arg) -> String) = match shell {
-        Shell::Bash => (include_str!("completions/pglock.bash"), |arg| names(arg).join(" ")),
+        Shell::Bash => (include_str!("completions/pglock.bash"), |arg| option_names(arg).join(" ")),
         Shell::Zsh => (include_str!("completions/pglock.zsh"), for_zsh),
         Shell::Fish => (include_str!("completions/pglock.fish"), for_fish),
         _ => {
@@ -23,8 +20,8 @@ pub fn generate(shell: Shell, mut definition: clap::Command) -> Vec<u8> {
         }
     };
     let valued: Vec<String> =
-        options.iter().filter(|arg| takes_value(arg)).flat_map(|arg| names(arg)).collect();
-    let described: Vec<String> = options.into_iter().map(describe).collect();
+        options(&definition).filter(|arg| takes_value(arg)).flat_map(option_names).collect();
+    let described: Vec<String> = options(&definition).map(describe).collect();
     let script = template
         .replace("%OPTIONS%", &described.join("\n"))
         .replace("%VALUED%", &valued.join(" "))
@@ -36,18 +33,17 @@ fn takes_value(arg: &Arg) -> bool {
     arg.get_action().takes_values()
 }
 
-fn names(arg: &Arg) -> Vec<String> {
-    let short = arg.get_short().map(|short| format!("-{short}"));
-    short.into_iter().chain(arg.get_long().map(|long| format!("--{long}"))).collect()
-}
-
 fn help(arg: &Arg) -> String {
     arg.get_help().map(ToString::to_string).unwrap_or_default()
 }
 
 fn for_zsh(arg: &Arg) -> String {
     let help = help(arg).replace('\'', r"'\''");
-    names(arg).iter().map(|name| format!("    '{name}:{help}'")).collect::<Vec<_>>().join("\n")
+    option_names(arg)
+        .iter()
+        .map(|name| format!("    '{name}:{help}'"))
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 fn for_fish(arg: &Arg) -> String {

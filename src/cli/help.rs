@@ -2,6 +2,8 @@
 
 use std::io::{self, Write};
 
+use super::args::{option_names, options};
+
 pub const SHORT: &str = "\
 flock(1) for PostgreSQL: run a command under an advisory lock
 
@@ -42,16 +44,12 @@ pub fn manual(definition: clap::Command) -> io::Result<Vec<u8>> {
     let (before, after) = text.split_once("@OPTIONS@\n").unwrap_or_default();
     let mut page = before.as_bytes().to_vec();
     let mut heading = None;
-    for arg in definition.get_arguments().filter(|arg| !arg.is_positional() && !arg.is_hide_set()) {
+    for arg in options(&definition) {
         if std::mem::replace(&mut heading, arg.get_help_heading()) != heading {
             writeln!(page, ".SS {}", heading.unwrap_or_default())?;
         }
-        let names = arg
-            .get_short()
-            .map(|short| format!("-{short}"))
-            .into_iter()
-            .chain(arg.get_long().map(|long| format!("--{long}")));
-        let names: Vec<String> = names.map(|name| format!("\\fB{}\\fR", escape(&name))).collect();
+        let names: Vec<String> =
+            option_names(arg).iter().map(|name| format!("\\fB{}\\fR", escape(name))).collect();
         let value = arg.get_value_names().filter(|_| arg.get_action().takes_values());
         let value = value.map(|names| format!(" \\fI{}\\fR", names[0])).unwrap_or_default();
         let help = arg.get_help().map(ToString::to_string).unwrap_or_default();

@@ -17,6 +17,7 @@ use crate::job::script::Script;
 use crate::job::tree::StopSignal;
 use crate::lock::{Nesting, Request};
 use crate::model::identity::{self, Keepalive};
+use crate::model::key::KeySpec;
 use crate::model::time::{Moment, WaitPolicy};
 use crate::pg::Settings;
 use crate::report::log::RunLog;
@@ -126,9 +127,8 @@ pub fn request(
     }
 }
 
-pub fn application(program: &str, pid: Pid, key: Option<&crate::model::key::KeySpec>) -> String {
-    let host = nix::unistd::gethostname().unwrap_or_default();
-    identity::application(program, &host.to_string_lossy(), pid.as_raw() as u32, key)
+pub fn application(program: &str, pid: Pid, key: Option<&KeySpec>) -> String {
+    identity::application(program, &sys::host_name(), pid.as_raw() as u32, key)
 }
 
 /// Every role can read this, and a mistyped command may be `PGPASSWORD=… psql` in one word.

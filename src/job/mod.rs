@@ -1,8 +1,11 @@
 //! Starting, signalling and stopping processes. Nothing here talks to PostgreSQL.
 
+mod command_line;
 pub mod dead_man_switch;
+mod local_server;
 pub mod process;
 pub mod script;
+pub mod script_tree;
 pub mod signals;
 pub mod sockets;
 pub mod tree;

@@ -9,9 +9,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use nix::sys::stat::fstat;
 use nix::unistd::Pid;
 
+use super::local_server::{LocalServer, tcp_peer, with_owner};
 use super::tree;
 use crate::model::session::{JobSocket, SocketAddress};
 use crate::model::time::Moment;
@@ -160,7 +160,7 @@ impl Reader {
                 let Some((address, peer_inode)) = self.look_up(inode, &mut tcp) else {
                     continue;
                 };
-                if !self.may_carry_sql(pid, &address) {
+                if !self.may_carry_sql(pid, inode, &address) {
                     self.irrelevant.insert(inode);
                     continue;
                 }
@@ -190,15 +190,17 @@ impl Reader {
         }
     }
 
-    /// A nested pglock's connection carries none of the job's SQL.
-    fn may_carry_sql(&self, owner: Pid, address: &SocketAddress) -> bool {
+    /// Neither a nested pglock's connection nor one that pglock's caller left open is the job's.
+    fn may_carry_sql(&self, owner: Pid, inode: u64, address: &SocketAddress) -> bool {
         let program = sys::process_name(owner).unwrap_or_default();
         let is_client = program == "psql" || program.starts_with("pg_");
-        match address {
-            _ if program == "pglock" => false,
+        let may_lead_to_server = match address {
             SocketAddress::Tcp { peer, .. } => is_client || self.ports.contains(&peer.port()),
             SocketAddress::Unix(_) => true,
-        }
+        };
+        may_lead_to_server
+            && program != "pglock"
+            && !sys::process_sockets(Pid::this()).contains(&inode)
     }
 
     fn processes(&self) -> (Vec<Pid>, Moment) {
@@ -256,18 +258,12 @@ impl Reader {
     }
 }
 
-/// The inode of the other end, which is 0 until the connection is accepted.
-fn tcp_peer(table: &[TcpSocket], socket: &TcpSocket) -> Option<u64> {
-    table.iter().find(|it| (it.local, it.peer) == (socket.peer, socket.local)).map(|it| it.inode)
-}
-
 impl Sockets {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// The sockets, each with its backend if the server's processes are visible. They count as
-    /// visible only if the process with our own backend's pid has the other end of our own socket.
+    /// The sockets, each with its backend if the server's processes are visible.
     pub fn resolve(&self, own_socket: BorrowedFd<'_>, own_backend: i32) -> Vec<JobSocket> {
         let has_local_peers = self.0.values().any(|seen| seen.peer_inode.is_some());
         let server = has_local_peers
@@ -285,50 +281,31 @@ impl Sockets {
     }
 }
 
-/// A server whose processes we can see.
-struct LocalServer {
-    /// By the inode of each socket that they have open.
-    backends: HashMap<u64, Pid>,
-    socket_names: Vec<Vec<u8>>,
-    ports: Vec<u16>,
-}
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::os::fd::OwnedFd;
+    use std::process::Command;
 
-impl LocalServer {
-    fn find(own_socket: BorrowedFd<'_>, own_backend: Pid) -> Option<Self> {
-        let of_backend =
-            Some(sys::process_sockets(own_backend)).filter(|sockets| !sockets.is_empty())?;
-        let (own_inode, table) = (fstat(own_socket).ok()?.st_ino, sys::tcp_sockets());
-        let in_table = |inode| table.iter().find(|socket| socket.inode == inode);
-        let own_peer = sys::unix_socket(own_inode).map(|socket| socket.peer_inode);
-        of_backend
-            .contains(&own_peer.or_else(|| tcp_peer(&table, in_table(own_inode)?))?)
-            .then_some(())?;
+    use super::*;
 
-        let postmaster = sys::process(own_backend)?.parent;
-        let listeners = sys::process_sockets(postmaster);
-        let siblings = sys::processes()?.into_iter().filter(|process| process.parent == postmaster);
-        Some(Self {
-            backends: siblings.flat_map(|process| with_owner(process.pid)).collect(),
-            socket_names: listeners
-                .iter()
-                .filter_map(|&inode| Some(sys::unix_socket(inode)?.name))
-                .collect(),
-            ports: listeners
-                .iter()
-                .filter_map(|&inode| Some(in_table(inode)?.local.port()))
-                .collect(),
-        })
+    #[test]
+    fn a_socket_that_pglock_has_open_too_is_not_the_jobs() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let inherited = OwnedFd::from(TcpStream::connect(address).unwrap());
+        let _accepted = listener.accept().unwrap();
+        let mut job = Command::new("cat").stdin(inherited.try_clone().unwrap()).spawn().unwrap();
+        let finds_it = || {
+            let root = Root::Children { spared: Vec::new(), started_at: Moment::now() };
+            let watch = SocketWatch::new(root, vec![address.port()]);
+            let State::Due(_, mut reader) = watch.state else { unreachable!() };
+            reader.read(false);
+            !watch.seen.lock().unwrap().is_empty()
+        };
+        let while_shared = finds_it();
+        drop(inherited);
+        assert_eq!((while_shared, finds_it()), (false, true));
+        job.kill().and_then(|()| job.wait()).unwrap();
     }
-
-    fn listens_at(&self, address: &SocketAddress) -> bool {
-        match address {
-            SocketAddress::Unix(name) => self.socket_names.contains(name),
-            SocketAddress::Tcp { peer, .. } => self.ports.contains(&peer.port()),
-        }
-    }
-}
-
-/// Each of the process's sockets, with its pid.
-fn with_owner(pid: Pid) -> impl Iterator<Item = (u64, Pid)> {
-    sys::process_sockets(pid).into_iter().map(move |inode| (inode, pid))
 }

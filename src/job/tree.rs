@@ -67,11 +67,10 @@ pub fn ancestry(pid: Pid) -> impl Iterator<Item = Process> {
 /// Whether this holder is a pglock that we run under, as far as that can be told without it.
 pub fn is_ancestor(holder: &Entry) -> bool {
     let inherited = std::env::var("PGLOCK_BACKEND_PID").ok().and_then(|pid| pid.parse().ok());
-    let host = nix::unistd::gethostname().unwrap_or_default();
     holder.identity().is_some_and(|who| {
         (inherited.is_some() && inherited == holder.backend)
             || (who.pid > 1
-                && host.to_string_lossy().starts_with(who.host)
+                && sys::host_name().starts_with(who.host)
                 && ancestry(Pid::parent()).any(|it| it.pid.as_raw() as u32 == who.pid))
     })
 }

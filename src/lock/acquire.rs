@@ -8,11 +8,11 @@ use postgres::error::SqlState;
 use super::attempt::{AcquireError, Attempt};
 use super::hold::{Ending, Holder};
 use super::line::POLL;
-use super::port::Port;
+use super::mailbox::Mailbox;
 use super::wait::{Wait, Waited};
 use super::{Request, grant, nest};
 use crate::model::event::{Failure, LockEvent, Predecessor};
-use crate::model::lease::STAND_BACK;
+use crate::model::lease::RECLAIM_GRACE;
 use crate::model::notice::Notice;
 use crate::model::time::{Moment, WaitPolicy};
 use crate::pg::{DbError, DbErrorKind};
@@ -50,10 +50,10 @@ enum Round<'a> {
     Pause(Duration),
 }
 
-pub fn run(request: &Request, port: &Arc<Port>, after_outage: bool) {
+pub fn run(request: &Request, mailbox: &Arc<Mailbox>, after_outage: bool) {
     let mut acquirer = Acquirer {
         request,
-        wait: Wait::new(port),
+        wait: Wait::new(mailbox),
         has_connected: after_outage,
         outage: if after_outage { Outage::Ongoing } else { Outage::None },
         refused_since: None,
@@ -61,11 +61,11 @@ pub fn run(request: &Request, port: &Arc<Port>, after_outage: bool) {
         backoff: BACKOFF[0],
         absence: POLL,
     };
-    let event = match acquirer.run(port) {
+    let event = match acquirer.run(mailbox) {
         Ok(()) => return,
         Err(AcquireError::Cancelled) => LockEvent::Released,
         Err(AcquireError::Busy { location, blocker }) => {
-            port.notify(Notice::Busy {
+            mailbox.notify(Notice::Busy {
                 location,
                 blocker,
                 timed_out: request.wait != WaitPolicy::NoWait,
@@ -73,7 +73,7 @@ pub fn run(request: &Request, port: &Arc<Port>, after_outage: bool) {
             LockEvent::Busy
         }
         Err(AcquireError::Db(error)) => {
-            port.notify(Notice::Error(error.text));
+            mailbox.notify(Notice::Error(error.text));
             LockEvent::Failed(if error.kind == DbErrorKind::Settings {
                 Failure::Usage
             } else {
@@ -81,11 +81,11 @@ pub fn run(request: &Request, port: &Arc<Port>, after_outage: bool) {
             })
         }
     };
-    port.emit(event);
+    mailbox.emit(event);
 }
 
 impl<'a> Acquirer<'a> {
-    fn run(&mut self, port: &'a Port) -> Result<(), AcquireError> {
+    fn run(&mut self, mailbox: &'a Mailbox) -> Result<(), AcquireError> {
         if self.has_connected {
             // A deposed leader lets go cleanly, and a follower that polls has to get its turn.
             self.wait.sleep(Moment::after(2 * POLL).capped(self.request.wait.deadline()))?;
@@ -97,7 +97,7 @@ impl<'a> Acquirer<'a> {
                     Ending::GaveBack(attempt) => given_back = Some(*attempt),
                     Ending::Done => return Ok(()),
                 },
-                Round::Borrowed(attempt) => return Ok(grant::serve_borrowed(*attempt, port)?),
+                Round::Borrowed(attempt) => return Ok(grant::serve_borrowed(*attempt, mailbox)?),
                 Round::Pause(pause) => {
                     let deadline = self.request.wait.deadline().filter(|it| !it.has_passed());
                     self.wait.sleep(Moment::after(pause).capped(deadline))?;
@@ -107,10 +107,10 @@ impl<'a> Acquirer<'a> {
     }
 
     fn round(&mut self, given_back: Option<Attempt<'a>>) -> Result<Round<'a>, AcquireError> {
-        let port = self.wait.port;
+        let mailbox = self.wait.mailbox;
         let (mut attempt, first_win) = match given_back {
             Some(attempt) => (attempt, None),
-            None => match Attempt::open(self.request, &|notice| port.notify(notice)) {
+            None => match Attempt::open(self.request, &|notice| mailbox.notify(notice)) {
                 Ok(opened) => opened,
                 Err(error) => return self.back_off(error),
             },
@@ -123,7 +123,7 @@ impl<'a> Acquirer<'a> {
         };
         let error = match waited {
             Ok(Waited::Won(win, predecessor)) => {
-                match Holder::acquired(attempt, port, win, self.after_own_outage(predecessor)) {
+                match Holder::acquired(attempt, mailbox, win, self.after_own_outage(predecessor)) {
                     Ok(holder) => return Ok(Round::Holding(Box::new(holder))),
                     Err(error) => error,
                 }
@@ -153,7 +153,7 @@ impl<'a> Acquirer<'a> {
             && attempt.backend.server.pooled
             && self.request.wait == WaitPolicy::Leader
         {
-            self.wait.port.notify(Notice::PooledLeader);
+            self.wait.mailbox.notify(Notice::PooledLeader);
         }
         if let Outage::Ongoing = self.outage {
             self.outage = Outage::EndedAt(Moment::now());
@@ -164,9 +164,9 @@ impl<'a> Acquirer<'a> {
     fn after_own_outage(&self, predecessor: Predecessor) -> Predecessor {
         match (self.outage, predecessor) {
             (Outage::EndedAt(moment), Predecessor::Gone | Predecessor::Unknown)
-                if moment.elapsed() < STAND_BACK =>
+                if moment.elapsed() < RECLAIM_GRACE =>
             {
-                Predecessor::MayReconnectBy(moment + STAND_BACK)
+                Predecessor::MayReconnectBy(moment + RECLAIM_GRACE)
             }
             _ => predecessor,
         }
@@ -184,7 +184,7 @@ impl<'a> Acquirer<'a> {
             self.outage = Outage::Ongoing;
         }
         if self.complaint.as_ref() != Some(&error.text) {
-            self.wait.port.notify(Notice::Retrying(error.text.clone()));
+            self.wait.mailbox.notify(Notice::Retrying(error.text.clone()));
             self.complaint = Some(error.text);
         }
         let pause = self.backoff;

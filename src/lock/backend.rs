@@ -24,18 +24,18 @@ pub struct Backend {
     pub connection: Connection,
     /// Behind a pooler, this is true only within the transaction that learned it.
     pub pid: i32,
-    pub server: Server,
+    pub server: ServerInfo,
     /// How long to wait for each answer. Giving up ends the connection, so a holder never does.
     pub timeout: Option<Duration>,
     /// When the last answered statement was sent.
     pub last_ack_sent_at: Moment,
     pub connected_at: Moment,
-    session: Session,
+    session: SessionSettings,
     state: State,
 }
 
 /// What the first round trip found out.
-pub struct Server {
+pub struct ServerInfo {
     pub version: u32,
     pub pooled: bool,
     pub encoding: String,
@@ -44,7 +44,7 @@ pub struct Server {
 
 /// The settings that override any role or database default.
 #[derive(Clone)]
-pub struct Session {
+pub struct SessionSettings {
     pub application: String,
     pub ttl: Duration,
 }
@@ -68,7 +68,7 @@ pub enum Transaction {
     Renew,
 }
 
-impl Session {
+impl SessionSettings {
     fn answer_timeout(&self) -> Duration {
         self.ttl.max(Duration::from_secs(5))
     }
@@ -111,8 +111,8 @@ impl Backend {
     /// After the first round trip, which was sent at `sent_at` and has left its transaction open.
     pub fn new(
         connection: Connection,
-        session: Session,
-        server: Server,
+        session: SessionSettings,
+        server: ServerInfo,
         pid: i32,
         sent_at: Moment,
     ) -> Self {
@@ -132,7 +132,7 @@ impl Backend {
         self.timeout = Some(self.session.answer_timeout());
     }
 
-    pub fn session(&self) -> &Session {
+    pub fn session(&self) -> &SessionSettings {
         &self.session
     }
 

@@ -3,33 +3,35 @@
 use super::attempt::Attempt;
 use super::backend::Backend;
 use super::fence;
-use super::port::{Command, Grant, Message, OwnLock, Port};
-use super::sessions::{self};
+use super::mailbox::{Command, Grant, Mailbox, Message, OwnLock};
+use super::sessions;
 use super::sql::Scope;
 use crate::model::event::LockEvent;
 use crate::model::lock_info::{HeldKey, LockInfo};
 use crate::pg::DbError;
 
 /// For a run whose locks are all borrowed. It needs no connection, unless its job has to be stopped.
-pub fn serve_borrowed(mut attempt: Attempt<'_>, port: &Port) -> Result<(), DbError> {
+pub fn serve_borrowed(mut attempt: Attempt<'_>, mailbox: &Mailbox) -> Result<(), DbError> {
     let (request, mut token) = (attempt.request, attempt.borrowed.token);
     if request.fence && token.is_none() {
         token = Some(fence::token(&mut attempt, Scope::Session)?);
     }
     let grant = grant(&attempt.backend, lock_info(&attempt, token), None);
-    port.send(Message::Granted(grant, std::mem::take(&mut attempt.borrowed.streams)));
-    port.emit(LockEvent::Borrowed);
+    mailbox.send(Message::Granted(grant, std::mem::take(&mut attempt.borrowed.streams)));
+    mailbox.emit(LockEvent::Borrowed);
     drop(attempt);
     loop {
-        match port.await_command(None) {
+        match mailbox.await_command(None) {
             Some(Command::EndSessions(find)) => {
-                sessions::end_on_new_connection(request, find, None, &|message| port.send(message))
+                sessions::end_on_new_connection(request, find, None, &|message| {
+                    mailbox.send(message)
+                })
             }
             Some(command) if command.is_cancellation() => break,
             _ => {}
         }
     }
-    port.emit(LockEvent::Released);
+    mailbox.emit(LockEvent::Released);
     Ok(())
 }
 

@@ -7,13 +7,12 @@ use super::attempt::{Attempt, Win};
 use super::backend::Transaction;
 use super::grant::{grant, lock_info};
 use super::inspect::{self, Whom};
-use super::port::{Command, Message, OwnLock, Port};
+use super::mailbox::{Command, Mailbox, Message, OwnLock};
 use super::sessions::{self, Cleanup};
-use super::sql::{self, NOW, Scope};
-use super::{fence, hand_over, predecessor};
+use super::sql::{self, Scope};
+use super::{fence, hand_over, predecessor, timestamp};
 use crate::model::event::{LockCommand, LockEvent, Predecessor};
 use crate::model::key::Key;
-use crate::model::key::derived::{FIRST_TIMESTAMP, TICKET_STEP, TIMESTAMP_PERIOD};
 use crate::model::listing::State;
 use crate::model::lock_info::LockInfo;
 use crate::model::lock_set::LockSet;
@@ -41,7 +40,7 @@ enum HoldMode {
 
 pub struct Holder<'a> {
     attempt: Attempt<'a>,
-    port: &'a Port,
+    mailbox: &'a Mailbox,
     mode: HoldMode,
     /// The attempt's set, with the slot that was won.
     held: LockSet,
@@ -64,7 +63,7 @@ impl<'a> Holder<'a> {
     /// Finishes whatever must be done before a job starts, and reports the win.
     pub fn acquired(
         mut attempt: Attempt<'a>,
-        port: &'a Port,
+        mailbox: &'a Mailbox,
         win: Win,
         predecessor: Predecessor,
     ) -> Result<Self, DbError> {
@@ -80,17 +79,17 @@ impl<'a> Holder<'a> {
         let earlier_sessions =
             request.tag_sessions && !wanted.shared && attempt.may_have_earlier_sessions;
         let held = std::mem::replace(&mut attempt.set, wanted);
-        let mut holder = Self::new(attempt, port, held, scope, Moment::now())?;
+        let mut holder = Self::new(attempt, mailbox, held, scope, Moment::now())?;
         holder.grant(info);
         let sent_at = holder.attempt.backend.last_ack_sent_at;
-        port.emit(LockEvent::Acquired { sent_at, predecessor, earlier_sessions });
+        mailbox.emit(LockEvent::Acquired { sent_at, predecessor, earlier_sessions });
         Ok(holder)
     }
 
     /// For a lock that was taken back, as session locks in an open transaction.
     pub fn reclaimed(
         mut attempt: Attempt<'a>,
-        port: &'a Port,
+        mailbox: &'a Mailbox,
         lost: &OwnLock,
         cleanup: &mut Option<Cleanup>,
     ) -> Result<Self, DbError> {
@@ -103,16 +102,17 @@ impl<'a> Holder<'a> {
         for held in info.keys.iter_mut().filter(|held| lost.set.keys.contains(&held.key)) {
             held.backend = attempt.backend.pid;
         }
-        let mut holder = Self::new(attempt, port, lost.set.clone(), Scope::Session, lost.taken_at)?;
+        let mut holder =
+            Self::new(attempt, mailbox, lost.set.clone(), Scope::Session, lost.taken_at)?;
         holder.cleanup = cleanup.take();
         holder.grant(info);
-        port.emit(LockEvent::Reclaimed { sent_at: holder.attempt.backend.last_ack_sent_at });
+        mailbox.emit(LockEvent::Reclaimed { sent_at: holder.attempt.backend.last_ack_sent_at });
         Ok(holder)
     }
 
     fn new(
         mut attempt: Attempt<'a>,
-        port: &'a Port,
+        mailbox: &'a Mailbox,
         held: LockSet,
         scope: Scope,
         taken_at: Moment,
@@ -130,7 +130,7 @@ impl<'a> Holder<'a> {
         let next_look = attempt.request.warns.then_some(now + SECOND);
         Ok(Self {
             attempt,
-            port,
+            mailbox,
             mode,
             held,
             taken_at,
@@ -156,7 +156,7 @@ impl<'a> Holder<'a> {
             taken_at: self.taken_at,
             seen_at: Moment::now(),
         };
-        self.port.send(Message::Granted(
+        self.mailbox.send(Message::Granted(
             grant(backend, info, Some(own)),
             std::mem::take(&mut borrowed.streams),
         ));
@@ -164,12 +164,12 @@ impl<'a> Holder<'a> {
 
     /// Sends heartbeats and carries out commands, until the lock is let go or the connection fails.
     pub fn serve(mut self: Box<Self>) -> Ending<'a> {
-        let port = self.port;
+        let mailbox = self.mailbox;
         let error = match self.keep() {
             Ok(Some(LockCommand::Release { hand_over })) => match self.release(hand_over) {
                 Ok(()) => {
                     drop(self);
-                    port.emit(LockEvent::Released);
+                    mailbox.emit(LockEvent::Released);
                     return Ending::Done;
                 }
                 Err(error) => error,
@@ -181,11 +181,11 @@ impl<'a> Holder<'a> {
             Ok(None) => return Ending::Done,
             Err(error) => error,
         };
-        port.emit(LockEvent::Disconnected(error.text));
+        mailbox.emit(LockEvent::Disconnected(error.text));
         // The server may think otherwise, and closing would free the lock under a running job.
-        while !port.await_command(None).is_some_and(|command| command.is_cancellation()) {}
+        while !mailbox.await_command(None).is_some_and(|command| command.is_cancellation()) {}
         drop(self);
-        port.emit(LockEvent::Released);
+        mailbox.emit(LockEvent::Released);
         Ending::Done
     }
 
@@ -198,7 +198,7 @@ impl<'a> Holder<'a> {
             self.attempt.leave_queue()?;
         }
         loop {
-            while let Some(command) = self.port.next_command() {
+            while let Some(command) = self.mailbox.next_command() {
                 match command {
                     Command::Lock(LockCommand::Check) => self.check()?,
                     Command::Lock(LockCommand::Keep) if self.attempt.queue.is_some() => {
@@ -222,13 +222,13 @@ impl<'a> Holder<'a> {
             if self.next_heartbeat.has_passed() {
                 self.heartbeat()?;
             }
-            sessions::advance(&mut self.cleanup, &mut self.attempt.backend, self.port)?;
+            sessions::advance(&mut self.cleanup, &mut self.attempt.backend, self.mailbox)?;
             let until = self.next_heartbeat.capped(self.cleanup.as_ref().map(Cleanup::next_round));
             if let Wake::Notified(notification) =
-                self.attempt.backend.connection.idle(self.port.as_fd(), until)?
+                self.attempt.backend.connection.idle(self.mailbox.as_fd(), until)?
                 && predecessor::is_release(&notification)
             {
-                self.port.emit(LockEvent::ReleaseHeard);
+                self.mailbox.emit(LockEvent::ReleaseHeard);
             }
         }
     }
@@ -244,7 +244,7 @@ impl<'a> Holder<'a> {
             },
         )?;
         let sent_at = backend.last_ack_sent_at;
-        self.port.emit(LockEvent::Heartbeat { sent_at });
+        self.mailbox.emit(LockEvent::Heartbeat { sent_at });
         // A pooler may have a short timeout of its own for a client that is idle in a transaction.
         let period = match backend.server.pooled || self.mode == HoldMode::Pinned {
             true => request.lease.keepalive.min(SECOND),
@@ -252,7 +252,10 @@ impl<'a> Holder<'a> {
         };
         self.next_heartbeat = sent_at + period;
         if !std::mem::replace(&mut self.has_sent_heartbeat, true) {
-            self.take_timestamps()?;
+            let (keys, scope, timeout) =
+                (self.held.all_keys(), request.scope(), self.diagnostic_timeout());
+            self.timestamps =
+                timestamp::take(&mut self.attempt.backend, &keys, scope, self.taken_at, timeout)?;
             sys::trim_heap();
         }
         self.warn_of_blocked()?;
@@ -269,15 +272,15 @@ impl<'a> Holder<'a> {
     }
 
     fn check(&mut self) -> Result<(), DbError> {
-        let mut unwanted = sql::nobody_reclaims(&self.held.all_keys());
+        let mut unclaimed = sql::nobody_reclaims(&self.held.all_keys());
         if self.attempt.request.lease.survive.is_some() && !self.held.keys.is_empty() {
-            unwanted = format!("{unwanted} AND {}", sql::nobody_offers(&self.held.keys));
+            unclaimed = format!("{unclaimed} AND {}", sql::nobody_offers(&self.held.keys));
         }
         let backend = &mut self.attempt.backend;
-        let answer = backend.query(&format!("SELECT {unwanted} AS unwanted"))?;
-        self.port.emit(LockEvent::Checked {
+        let answer = backend.query(&format!("SELECT {unclaimed} AS unclaimed"))?;
+        self.mailbox.emit(LockEvent::Checked {
             sent_at: backend.last_ack_sent_at,
-            wanted_back: !answer.is_true("unwanted"),
+            wanted_back: !answer.is_true("unclaimed"),
         });
         // The job may start on this answer, and the message should then be showing.
         self.show_message()
@@ -286,38 +289,6 @@ impl<'a> Holder<'a> {
     /// A diagnostic must leave the next heartbeat its time.
     fn diagnostic_timeout(&self) -> Duration {
         (self.attempt.request.lease.keepalive / 2).min(SECOND)
-    }
-
-    /// Needed only where the backend's age is not the lock's.
-    fn take_timestamps(&mut self) -> Result<(), DbError> {
-        let (timeout, backend) = (self.diagnostic_timeout(), &mut self.attempt.backend);
-        let difference = self
-            .taken_at
-            .since(backend.connected_at)
-            .max(backend.connected_at.since(self.taken_at));
-        if !backend.server.pooled && difference < SECOND / 2 {
-            return Ok(());
-        }
-        let keys = self.held.all_keys();
-        let lock =
-            if self.mode == HoldMode::Transaction { "advisory_xact_lock" } else { "advisory_lock" };
-        let locks =
-            keys.iter().map(|key| format!("pg_{lock}_shared('{}'::int8 + number)", key.member(0)));
-        let sql = format!(
-            "SELECT number, {} FROM (SELECT {FIRST_TIMESTAMP} + {TICKET_STEP} * \
-               (floor({NOW} - {})::int8 % {TIMESTAMP_PERIOD}) AS number) taken",
-            sql::join(locks, ", "),
-            self.taken_at.elapsed().as_secs_f64()
-        );
-        match backend.guarded_lock(&sql, timeout) {
-            Ok(answer) => {
-                let number = answer.get("number")?;
-                self.timestamps = keys.iter().map(|key| key.member(number)).collect();
-                Ok(())
-            }
-            Err(error) if error.is_rejection => Ok(()),
-            Err(error) => Err(error),
-        }
     }
 
     /// Reading `pg_locks` briefly stalls the server's lock manager, so it gets rarer with time.
@@ -337,7 +308,7 @@ impl<'a> Holder<'a> {
             return Ok(());
         };
         match entries.into_iter().find(|entry| entry.state == State::Blocked) {
-            Some(blocked) => self.port.notify(Notice::Blocking(Box::new(blocked))),
+            Some(blocked) => self.mailbox.notify(Notice::Blocking(Box::new(blocked))),
             None => {
                 self.next_look =
                     Some(Moment::after((self.taken_at.elapsed() / 4).clamp(SECOND, 60 * SECOND)))

@@ -14,7 +14,7 @@ use super::attempt::Attempt;
 use super::backend::Backend;
 use super::hold::Holder;
 use super::inspect::{self, Whom};
-use super::port::{Command, OwnLock, Port};
+use super::mailbox::{Command, Mailbox, OwnLock};
 use super::redial::Redial;
 use super::sessions::{self, Cleanup};
 use super::sql::{self, AcquireMode, LOCKS, NOW};
@@ -35,7 +35,7 @@ const STATEMENT_TIMEOUT: Duration = Duration::from_millis(500);
 
 struct Reclaim<'a> {
     request: &'a Request,
-    port: &'a Port,
+    mailbox: &'a Mailbox,
     lost: &'a OwnLock,
     /// Each backend that we have used, and a moment at which it existed. It may still hold locks.
     old_backends: Vec<(i32, Moment)>,
@@ -46,10 +46,10 @@ struct Reclaim<'a> {
     told_of_taker: bool,
 }
 
-pub fn run(request: &Arc<Request>, port: &Arc<Port>, lost: &OwnLock) {
+pub fn run(request: &Arc<Request>, mailbox: &Arc<Mailbox>, lost: &OwnLock) {
     let mut reclaim = Reclaim {
         request,
-        port,
+        mailbox,
         lost,
         old_backends: vec![(lost.backend, lost.seen_at)],
         cleanup: None,
@@ -75,7 +75,7 @@ pub fn run(request: &Arc<Request>, port: &Arc<Port>, lost: &OwnLock) {
                     drop(redial);
                     return drop(holder.serve());
                 }
-                Ok(None) => return port.emit(LockEvent::Released),
+                Ok(None) => return mailbox.emit(LockEvent::Released),
                 Err(error) => error,
             },
             Some(Err(error)) => error,
@@ -83,10 +83,10 @@ pub fn run(request: &Arc<Request>, port: &Arc<Port>, lost: &OwnLock) {
         };
         if error.is(&SqlState::INVALID_CATALOG_NAME) && !std::mem::replace(&mut told_of_drop, true)
         {
-            port.notify(Notice::DatabaseDropped);
+            mailbox.notify(Notice::DatabaseDropped);
         }
         if reclaim.releasing {
-            return port.emit(LockEvent::Disconnected(error.text));
+            return mailbox.emit(LockEvent::Disconnected(error.text));
         }
     }
 }
@@ -94,7 +94,7 @@ pub fn run(request: &Arc<Request>, port: &Arc<Port>, lost: &OwnLock) {
 impl<'a> Reclaim<'a> {
     fn take_commands(&mut self) {
         while !self.closed
-            && let Some(command) = self.port.next_command()
+            && let Some(command) = self.mailbox.next_command()
         {
             match command {
                 Command::EndSessions(find) => {
@@ -132,9 +132,9 @@ impl<'a> Reclaim<'a> {
             {
                 return Ok(None);
             }
-            sessions::advance(&mut self.cleanup, &mut attempt.backend, self.port)?;
+            sessions::advance(&mut self.cleanup, &mut attempt.backend, self.mailbox)?;
             let pause = (began.elapsed() / 4).clamp(PAUSES[0], PAUSES[1]).min(lease.keepalive);
-            attempt.backend.connection.idle(self.port.as_fd(), Moment::after(pause))?;
+            attempt.backend.connection.idle(self.mailbox.as_fd(), Moment::after(pause))?;
             self.take_commands();
             if self.closed {
                 return Ok(None);
@@ -143,7 +143,7 @@ impl<'a> Reclaim<'a> {
         // A shared lock is granted beside our old one.
         self.end_old_backends(&mut attempt.backend, true)?;
         let mut holder =
-            Box::new(Holder::reclaimed(attempt, self.port, self.lost, &mut self.cleanup)?);
+            Box::new(Holder::reclaimed(attempt, self.mailbox, self.lost, &mut self.cleanup)?);
         if !self.releasing {
             return Ok(Some(holder));
         }
@@ -168,8 +168,8 @@ impl<'a> Reclaim<'a> {
             let mut holders: Vec<_> =
                 holders.into_iter().flatten().filter(|entry| entry.state == State::Held).collect();
             holders.sort_by_key(|holder| holder.slot != ours);
-            self.port.notify(Notice::TakenBy(holders.into_iter().next().map(Box::new)));
-            self.port.emit(LockEvent::Taken);
+            self.mailbox.notify(Notice::TakenBy(holders.into_iter().next().map(Box::new)));
+            self.mailbox.emit(LockEvent::Taken);
         }
         Ok(self.told_of_taker)
     }

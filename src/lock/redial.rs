@@ -34,9 +34,8 @@ impl Redial {
     pub fn new(request: &Arc<Request>, first_host: usize, columns: Vec<String>) -> Self {
         let (sender, results) = mpsc::channel();
         let stall = (request.lease.until_expiry() / 16).clamp(2 * PAUSE, Duration::from_secs(1));
-        let request = Arc::clone(request);
         Self {
-            request,
+            request: Arc::clone(request),
             columns,
             first_host,
             started: 0,

@@ -13,7 +13,7 @@ use postgres::error::SqlState;
 use super::attempt::{AcquireError, Attempt, Win};
 use super::backend::Transaction;
 use super::line::POLL;
-use super::port::{Command, Message, Port, Progress};
+use super::mailbox::{Command, Mailbox, Message, Progress};
 use super::sql::AcquireMode;
 use crate::model::blocker::Blocker;
 use crate::model::time::Moment;
@@ -22,7 +22,7 @@ use crate::sys;
 
 /// What the second thread needs.
 struct Canceller {
-    port: Arc<Port>,
+    mailbox: Arc<Mailbox>,
     endpoint: Endpoint,
     backend: i32,
     blocker: Option<Box<Blocker>>,
@@ -30,7 +30,7 @@ struct Canceller {
     query_ended: UnixStream,
 }
 
-pub fn wait(attempt: &mut Attempt<'_>, port: &Arc<Port>) -> Result<Win, AcquireError> {
+pub fn wait(attempt: &mut Attempt<'_>, mailbox: &Arc<Mailbox>) -> Result<Win, AcquireError> {
     let blocker = attempt.blocker()?;
     let (backend, wait) = (&mut attempt.backend, attempt.request.wait);
     let is_local = backend.needs_transaction();
@@ -52,7 +52,7 @@ pub fn wait(attempt: &mut Attempt<'_>, port: &Arc<Port>) -> Result<Win, AcquireE
         |error| DbErrorKind::Refused.because(format_args!("cannot start a thread: {error}"));
     let (query, query_ended) = UnixStream::pair().map_err(failed)?;
     let canceller = Canceller {
-        port: Arc::clone(port),
+        mailbox: Arc::clone(mailbox),
         endpoint: backend.connection.endpoint.clone(),
         backend: backend.pid,
         blocker: blocker.clone(),
@@ -88,8 +88,8 @@ impl Canceller {
     /// Returns whether the wait was cancelled.
     fn run(self) -> bool {
         loop {
-            match self.port.next_command() {
-                Some(Command::Describe) => self.port.send(Message::Progress(Progress {
+            match self.mailbox.next_command() {
+                Some(Command::Describe) => self.mailbox.send(Message::Progress(Progress {
                     position: None,
                     location: self.endpoint.location.clone(),
                     blocker: self.blocker.clone(),
@@ -97,9 +97,10 @@ impl Canceller {
                 Some(command) if command.is_cancellation() => break,
                 Some(_) => {}
                 None if self.has_ended(Duration::ZERO) => return false,
-                None => {
-                    drop(sys::wait_readable(&[self.query_ended.as_fd(), self.port.as_fd()], None))
-                }
+                None => drop(sys::wait_readable(
+                    &[self.query_ended.as_fd(), self.mailbox.as_fd()],
+                    None,
+                )),
             }
         }
         // A role's own `SET role` would cost it the right. A cancel that overtakes the query is lost,

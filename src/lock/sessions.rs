@@ -11,7 +11,7 @@ use postgres::error::SqlState;
 
 use super::activity::{IS_BUSY, SLACK, Sessions};
 use super::backend::Backend;
-use super::port::{FindSessions, Message, Port};
+use super::mailbox::{FindSessions, Mailbox, Message};
 use super::sql::{NOW, join};
 use super::{Request, startup};
 use crate::model::event::LockEvent;
@@ -30,6 +30,7 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(5
 const TAG_GRACE: Duration = Duration::from_millis(500);
 /// How long the parent waits, when nobody renews the lease.
 const PARENT_LIMIT: Duration = Duration::from_secs(5);
+
 pub struct Cleanup {
     target: Target,
     /// Backends that have been told to end, and those that we may not tell.
@@ -64,10 +65,10 @@ fn has_tag(tags: &[String]) -> String {
 pub fn advance(
     cleanup: &mut Option<Cleanup>,
     backend: &mut Backend,
-    port: &Port,
+    mailbox: &Mailbox,
 ) -> Result<(), DbError> {
     if let Some(current) = cleanup.as_mut().filter(|it| it.next_round.has_passed())
-        && current.round(backend, &|message| port.send(message))?
+        && current.round(backend, &|message| mailbox.send(message))?
     {
         *cleanup = None;
     }

@@ -89,7 +89,7 @@ fn slot_numbers(slots: Slots) -> String {
     )
 }
 
-fn lock_function(scope: Scope) -> &'static str {
+pub fn lock_function(scope: Scope) -> &'static str {
     if scope == Scope::Session { "advisory_lock" } else { "advisory_xact_lock" }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use super::backend::{BEGIN, Backend, STANDBY, Server, Session, Transaction};
+use super::backend::{BEGIN, Backend, STANDBY, ServerInfo, SessionSettings, Transaction};
 use crate::model::key::{Key, KeySpec, Source};
 use crate::model::text::sql_literal;
 use crate::model::time::Moment;
@@ -31,7 +31,7 @@ pub fn connect(
     ttl: Duration,
     columns: impl Fn(&Connection) -> Vec<String>,
 ) -> Result<(Backend, Answer), DbError> {
-    let session = Session { application: dial.application.to_owned(), ttl };
+    let session = SessionSettings { application: dial.application.to_owned(), ttl };
     dial.connect(|connection, deadline| {
         let columns = columns(&connection);
         start(connection, &session, dial.settings.access, &columns, deadline)
@@ -52,7 +52,7 @@ pub fn is_direct(application: &str) -> String {
 
 fn start(
     mut connection: Connection,
-    session: &Session,
+    session: &SessionSettings,
     access: Access,
     columns: &[String],
     deadline: Option<Moment>,
@@ -77,7 +77,7 @@ fn start(
         };
     let answer = answer.map_err(|error| explain_refusal(error, &connection.endpoint))?;
     check_server(&answer, access)?;
-    let server = Server {
+    let server = ServerInfo {
         version: answer.get("version")?,
         pooled: !answer.is_true("direct"),
         encoding: answer.get("encoding")?,

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use super::attempt::{AcquireError, Attempt, Try, Win};
 use super::line::{POLL, STALL};
+use super::mailbox::{Command, Mailbox, Message, Progress};
 use super::nest::{self, Borrowing};
-use super::port::{Command, Message, Port, Progress};
 use super::predecessor::PredecessorWatch;
 use super::queue::Queue;
 use super::sql::{self, AcquireMode};
@@ -29,7 +29,7 @@ const DESCRIPTION_LIFETIME: Duration = Duration::from_secs(3);
 
 /// What outlasts a connection.
 pub struct Wait<'a> {
-    pub port: &'a Arc<Port>,
+    pub mailbox: &'a Arc<Mailbox>,
     /// Whether the pooler takes its backend away from an idle client, once that is known.
     pooler_shares: Option<bool>,
     /// Since when the lock has been free for us, and left to a waiter that came first.
@@ -56,10 +56,10 @@ pub enum Waited {
 }
 
 impl<'a> Wait<'a> {
-    pub fn new(port: &'a Arc<Port>) -> Self {
+    pub fn new(mailbox: &'a Arc<Mailbox>) -> Self {
         let began = Moment::now();
         Self {
-            port,
+            mailbox,
             pooler_shares: None,
             available_since: None,
             description: None,
@@ -114,19 +114,19 @@ impl<'a> Wait<'a> {
             && capacity::is_scarce(&mut attempt.backend, timeout)?
         {
             if !std::mem::replace(&mut self.told_of_scarcity, true) {
-                self.port.notify(Notice::FewConnectionsLeft);
+                self.mailbox.notify(Notice::FewConnectionsLeft);
             }
             return self.poll(attempt, false);
         }
         if request.server_queue {
             // A blocked backend would be granted the key before a holder that is taking it back.
-            let unwanted =
-                format!("SELECT {} AS unwanted", sql::nobody_reclaims(&attempt.set.keys));
-            while !attempt.backend.query(&unwanted)?.is_true("unwanted") {
+            let unclaimed =
+                format!("SELECT {} AS unclaimed", sql::nobody_reclaims(&attempt.set.keys));
+            while !attempt.backend.query(&unclaimed)?.is_true("unclaimed") {
                 self.idle(attempt, Moment::after(POLL.min(request.lease.keepalive)))?;
             }
             return Ok(Some(Waited::Won(
-                server_queue::wait(attempt, self.port)?,
+                server_queue::wait(attempt, self.mailbox)?,
                 Predecessor::Unknown,
             )));
         }
@@ -151,7 +151,7 @@ impl<'a> Wait<'a> {
         let Some(queue) = &attempt.queue else {
             return self.poll(attempt, true);
         };
-        self.port.notify(Notice::Queued { position: queue.line.position() });
+        self.mailbox.notify(Notice::Queued { position: queue.line.position() });
         self.wait_in_queue(attempt)
     }
 
@@ -194,14 +194,11 @@ impl<'a> Wait<'a> {
                 if let Try::Won(win) =
                     attempt.try_now(attempt.borrowed.is_nested && waited > 2 * STALL)?
                 {
-                    return Ok(Some(Waited::Won(
-                        win,
-                        if hand_over::accept_offer(attempt)? {
-                            Predecessor::HandedOver
-                        } else {
-                            Predecessor::Gone
-                        },
-                    )));
+                    let predecessor = match hand_over::accept_offer(attempt)? {
+                        true => Predecessor::HandedOver,
+                        false => Predecessor::Gone,
+                    };
+                    return Ok(Some(Waited::Won(win, predecessor)));
                 }
             } else {
                 self.available_since = None;
@@ -253,7 +250,7 @@ impl<'a> Wait<'a> {
             match attempt
                 .backend
                 .connection
-                .idle(self.port.as_fd(), until.capped(wait.deadline()))?
+                .idle(self.mailbox.as_fd(), until.capped(wait.deadline()))?
             {
                 Wake::Interrupted => {}
                 wake => return Ok(wake),
@@ -263,7 +260,7 @@ impl<'a> Wait<'a> {
 
     /// Takes commands until it is time, without using a connection.
     pub fn sleep(&mut self, until: Moment) -> Result<(), AcquireError> {
-        while let Some(command) = self.port.await_command(Some(until)) {
+        while let Some(command) = self.mailbox.await_command(Some(until)) {
             match command {
                 Command::Describe => self.owes_description = true,
                 command if command.is_cancellation() => return Err(AcquireError::Cancelled),
@@ -278,18 +275,13 @@ impl<'a> Wait<'a> {
         let is_fresh = |it: &Description| {
             it.position == position && it.made_at.elapsed() < DESCRIPTION_LIFETIME
         };
-        let blocker = match self.description.take().filter(is_fresh) {
-            Some(fresh) => self.description.insert(fresh),
-            None => self.description.insert(Description {
-                position,
-                blocker: attempt.blocker()?,
-                made_at: Moment::now(),
-            }),
-        }
-        .blocker
-        .clone();
+        let description = match self.description.take().filter(is_fresh) {
+            Some(fresh) => fresh,
+            None => Description { position, blocker: attempt.blocker()?, made_at: Moment::now() },
+        };
+        let blocker = self.description.insert(description).blocker.clone();
         let location = attempt.backend.location().to_owned();
-        self.port.send(Message::Progress(Progress { position, location, blocker }));
+        self.mailbox.send(Message::Progress(Progress { position, location, blocker }));
         Ok(())
     }
 }

@@ -6,9 +6,9 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::mpsc::{self};
+use std::sync::mpsc;
 
-use super::port::{Command, Message, OwnLock, Port};
+use super::mailbox::{Command, Mailbox, Message, OwnLock};
 use super::{Request, acquire, reclaim};
 use crate::sys;
 
@@ -24,20 +24,20 @@ pub struct Worker {
 impl Worker {
     /// `after_outage` says that an earlier worker of this process has lost its connection.
     pub fn acquire(request: Arc<Request>, after_outage: bool) -> io::Result<Self> {
-        Self::start(move |port| acquire::run(&request, port, after_outage))
+        Self::start(move |mailbox| acquire::run(&request, mailbox, after_outage))
     }
 
     pub fn reclaim(request: Arc<Request>, lock: OwnLock) -> io::Result<Self> {
-        Self::start(move |port| reclaim::run(&request, port, &lock))
+        Self::start(move |mailbox| reclaim::run(&request, mailbox, &lock))
     }
 
-    fn start(body: impl FnOnce(&Arc<Port>) + Send + 'static) -> io::Result<Self> {
+    fn start(body: impl FnOnce(&Arc<Mailbox>) + Send + 'static) -> io::Result<Self> {
         let (wake, thread_wake) = UnixStream::pair()?;
         wake.set_nonblocking(true).and(thread_wake.set_nonblocking(true))?;
         let ((commands, command_receiver), (message_sender, messages)) =
             (mpsc::channel(), mpsc::channel());
-        let port = Port::new(command_receiver, message_sender, thread_wake);
-        sys::spawn_thread("lock", move || body(&Arc::new(port)))?;
+        let mailbox = Mailbox::new(command_receiver, message_sender, thread_wake);
+        sys::spawn_thread("lock", move || body(&Arc::new(mailbox)))?;
         Ok(Self { commands, messages, wake, has_ended: false })
     }
 

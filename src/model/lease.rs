@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use crate::model::duration::brief;
 
 /// How long a winner leaves a holder that may have lost its connection to take the lock back.
-pub const STAND_BACK: Duration = Duration::from_secs(1);
+pub const RECLAIM_GRACE: Duration = Duration::from_secs(1);
 
 const DEFAULT_TTL: Duration = Duration::from_secs(60);
 const SHORTEST_TTL: Duration = Duration::from_millis(100);

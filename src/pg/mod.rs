@@ -1,5 +1,6 @@
 //! Reaching the database that psql would reach with the same settings.
 
+mod certificate;
 mod connection;
 mod dial;
 mod error;

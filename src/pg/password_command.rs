@@ -4,7 +4,6 @@
 //! that is forked before the monitor is. The helper ends when the last pglock process has.
 
 use std::ffi::OsStr;
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
@@ -13,7 +12,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+use nix::unistd::{Pid, dup2_stderr};
 
 use super::{DbError, DbErrorKind};
 use crate::model::duration::brief;
@@ -75,11 +74,7 @@ impl PasswordCommand {
 }
 
 fn serve(mut pglock: &UnixStream, script: &OsStr, timeout: Duration) -> io::Result<()> {
-    // Away from the terminal's signals, and from every pipe whose reader would wait for us.
-    setsid()?;
-    sys::close_inherited_descriptors();
-    let null = File::options().read(true).write(true).open("/dev/null")?;
-    dup2_stdin(&null).and(dup2_stdout(&null)).and(dup2_stderr(&null))?;
+    dup2_stderr(sys::detach()?)?;
     sys::restore_child_signal();
     while pglock.read(&mut [0])? > 0 {
         let answer = match run(pglock, script, timeout) {

@@ -14,6 +14,7 @@ use postgres::tls::{ChannelBinding, MakeTlsConnect, TlsConnect, TlsStream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_openssl::SslStream;
 
+use super::certificate::is_issued_to;
 use super::tls::{self, Mode, Tls};
 use super::{DbError, DbErrorKind};
 use crate::sys;
@@ -78,7 +79,7 @@ impl Handshake {
         }
         let ssl = stream.ssl();
         if self.tls.mode == Mode::VerifyFull
-            && !ssl.peer_certificate().is_some_and(|theirs| tls::is_issued_to(&theirs, &self.host))
+            && !ssl.peer_certificate().is_some_and(|theirs| is_issued_to(&theirs, &self.host))
         {
             return Err(refused(&format!("the server's certificate is not for {}", self.host)));
         }

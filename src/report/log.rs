@@ -70,7 +70,7 @@ impl RunLog {
         let (now, seconds) = (Moment::now(), |span: Duration| span.as_millis() as f64 / 1000.0);
         let line = Line {
             time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
-            host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into(),
+            host: sys::host_name(),
             key: record.key.map(|key| key.to_string()),
             name: self.key.name.as_deref().map(without_password),
             database: record.database,

@@ -12,7 +12,8 @@ use nix::unistd::{Pid, setpgid, setsid};
 use super::plan::{Command, Plan};
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::process::{Job, ProcessGroupPolicy};
-use crate::job::script::{self, Script, ScriptTree, Stderr};
+use crate::job::script::{self, Script, Stderr};
+use crate::job::script_tree::ScriptTree;
 use crate::job::signals::Inherited;
 use crate::job::sockets::{Root, SocketWatch};
 use crate::job::tree::{StopSignal, Tree};
@@ -76,10 +77,8 @@ impl<'a> JobHandle<'a> {
         switch: &DeadManSwitch,
     ) -> Result<Self, Failure> {
         let root = Root::Children { spared: Vec::new(), started_at: Moment::now() };
-        let (job, program) = (
-            Job::spawn(&command.argv, variables, group, inherited, switch),
-            command.argv[0].display(),
-        );
+        let program = command.argv[0].display();
+        let job = Job::spawn(&command.argv, variables, group, inherited, switch);
         leave_callers_group(plan.request.wait);
         let job = job.map_err(|error| {
             let failure = if error.kind() == ErrorKind::NotFound {

@@ -1,6 +1,6 @@
 //! File descriptors.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
@@ -8,6 +8,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::{dup2_stdin, dup2_stdout, setsid};
 
 /// Names who gets a socket's I/O signal: a pid, a negated process group, or 0 for nobody.
 pub fn set_owner(socket: RawFd, owner: i32) -> nix::Result<()> {
@@ -71,8 +72,18 @@ pub fn reserve_descriptors(count: usize) -> io::Result<Vec<OwnedFd>> {
     (0..count).map(|_| io::stderr().as_fd().try_clone_to_owned()).collect()
 }
 
-/// Closes the descriptors above stderr that pglock was started with.
-pub fn close_inherited_descriptors() {
+/// Leaves the caller's session and terminal, and lets go of every descriptor that pglock was started
+/// with but stderr, since the reader of a pipe would wait for us. Returns /dev/null.
+pub fn detach() -> io::Result<File> {
+    setsid()?;
+    close_inherited_descriptors();
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    dup2_stdin(&null)?;
+    dup2_stdout(&null)?;
+    Ok(null)
+}
+
+fn close_inherited_descriptors() {
     let entries = fs::read_dir("/dev/fd").into_iter().flatten().flatten();
     for fd in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
         if fd > 2 && descriptor_flags(fd) == Some(0) {

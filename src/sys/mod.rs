@@ -13,7 +13,7 @@ mod tls;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use nix::unistd::Pid;
+use nix::unistd::{Pid, gethostname};
 
 pub use descriptors::*;
 pub use os::*;
@@ -47,4 +47,8 @@ pub struct UnixSocket {
     /// Zero until the connection has been accepted.
     pub peer_inode: u64,
     pub name: Vec<u8>,
+}
+
+pub fn host_name() -> String {
+    gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use super::{Action, Job, Machine};
 use crate::model::event::{Failure, LockCommand, LockEvent, LossReason, Outcome, Predecessor};
-use crate::model::lease::STAND_BACK;
+use crate::model::lease::RECLAIM_GRACE;
 use crate::model::notice::Notice;
 use crate::model::time::{Moment, WaitPolicy};
 
 /// How long past `-w` the worker may take to find out who is in the way.
 const OVERTIME: Duration = Duration::from_secs(2);
-/// How often a winner looks for such a predecessor, at first and in a long delay.
+/// How often a winner looks for a holder that wants the lock back, at first and in a long delay.
 const CHECK_PERIODS: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(200)];
 /// How long a connection that holds no lock gets to close properly.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -50,7 +50,7 @@ pub(super) struct Delay {
     /// The end of what the options ask for.
     until: Moment,
     /// The end of the time for a silent predecessor to show up.
-    stand_back_until: Moment,
+    reclaim_grace_until: Moment,
     /// Whether word of a release ends that time.
     awaits_release: bool,
     /// `None` while a check is under way.
@@ -59,7 +59,7 @@ pub(super) struct Delay {
 
 impl Delay {
     fn end(&self) -> Moment {
-        self.until.max(self.stand_back_until)
+        self.until.max(self.reclaim_grace_until)
     }
 }
 
@@ -82,7 +82,7 @@ impl Machine {
                 self.on_checked(now, sent_at, wanted_back, delay);
             }
             (LockEvent::ReleaseHeard, Lock::Delaying { delay, .. }) if delay.awaits_release => {
-                delay.stand_back_until = now.min(delay.stand_back_until);
+                delay.reclaim_grace_until = now.min(delay.reclaim_grace_until);
                 delay.next_check = delay.next_check.map(|_| now);
             }
             (LockEvent::Reclaimed { sent_at }, Lock::Reclaiming { .. }) => {
@@ -129,8 +129,8 @@ impl Machine {
         };
         let delay = Delay {
             until: now + required,
-            stand_back_until: match predecessor {
-                Predecessor::Silent => now + STAND_BACK,
+            reclaim_grace_until: match predecessor {
+                Predecessor::Silent => now + RECLAIM_GRACE,
                 Predecessor::MayReconnectBy(moment) => moment,
                 Predecessor::Gone | Predecessor::Unknown | Predecessor::HandedOver => now,
             },
@@ -157,7 +157,7 @@ impl Machine {
             // Only a check that was sent after the delay proves that we held the lock throughout.
             self.lock = Lock::Held { last_ack_sent_at: sent_at };
         } else {
-            let is_long = self.run.taken_at.is_some_and(|taken| now > taken + 2 * STAND_BACK);
+            let is_long = self.run.taken_at.is_some_and(|taken| now > taken + 2 * RECLAIM_GRACE);
             delay.next_check = Some(delay.end().min(now + CHECK_PERIODS[usize::from(is_long)]));
             self.lock = Lock::Delaying { last_ack_sent_at: sent_at, delay };
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Happening, World, millis};
 use crate::model::event::{Failure, LockCommand, LockEvent, Predecessor};
-use crate::model::lease::STAND_BACK;
+use crate::model::lease::RECLAIM_GRACE;
 use crate::model::time::Moment;
 use crate::supervisor::machine::Event;
 
@@ -175,8 +175,9 @@ impl World {
     fn on_broken(&mut self, who: usize) {
         let contender = &mut self.contenders[who];
         let worker = &mut contender.worker;
-        (worker.is_busy, worker.session, worker.had_outage, worker.handed_over_at) =
-            (false, None, true, None);
+        (worker.is_busy, worker.session, worker.had_outage) = (false, None, true);
+        // What a waiter knew of the holder goes with its connection.
+        (worker.unannounced, worker.handed_over_at) = (false, None);
         match worker.phase {
             Phase::Waiting if contender.policy.wait.is_over(self.now) => {
                 worker.phase = Phase::Ended;
@@ -203,7 +204,7 @@ impl World {
             Statement::Take if yes => {
                 let is_recent =
                     |moment: &Moment| lease.survive.is_some_and(|limit| now.since(*moment) < limit);
-                let predecessor = match worker.reconnected_at.map(|moment| moment + STAND_BACK) {
+                let predecessor = match worker.reconnected_at.map(|moment| moment + RECLAIM_GRACE) {
                     _ if worker.handed_over_at.take().filter(is_recent).is_some() => {
                         Predecessor::HandedOver
                     }

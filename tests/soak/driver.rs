@@ -1,22 +1,20 @@
-//! Random faults against contenders whose jobs share an unprotected counter.
-//!
-//! `SOAK_FAULTS` sets the number of faults for each set-up, and `SOAK_SEED` their sequence. The
-//! moments at which they land still depend on the machine.
+//! Keeps four contenders going, and strikes them with faults.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill, killpg};
 
+use super::overlaps::{Writes, examine};
 use crate::support::process::Process;
 use crate::support::*;
 
-const TTL: Duration = Duration::from_secs(2);
+pub const TTL: Duration = Duration::from_secs(2);
 /// The outage of `--survive`.
-const OUTAGE: Duration = Duration::from_secs(3);
+pub const OUTAGE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Fault {
+pub enum Fault {
     TermParent,
     TermMonitor,
     KillParent,
@@ -37,50 +35,34 @@ enum Fault {
 }
 use Fault::*;
 
-const SIGNALS: [Fault; 5] = [TermParent, TermMonitor, KillParent, KillMonitor, KillGroup];
-const NOT_REVOKING: [Fault; 9] = [
-    TermParent,
-    TermMonitor,
-    KillParent,
-    KillMonitor,
-    KillGroup,
-    KillBoth,
-    Stop,
-    Silence,
-    ResetClient,
-];
-const REVOKING: [Fault; 3] = [ResetBoth, Terminate, Crash];
-const OUTAGES: [Fault; 8] =
-    [Silence, ResetClient, ResetBoth, Terminate, Crash, Restart, Forget, Promote];
-
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Route {
+pub enum Route {
     /// With nothing in between, so that sessions are found by their sockets.
     Plain,
     Direct,
     Pooled,
 }
 
-struct Setup<'a> {
-    route: Route,
-    faults: &'a [Fault],
-    count: u64,
+pub struct Setup<'a> {
+    pub route: Route,
+    pub faults: &'a [Fault],
+    pub count: u64,
     /// pglock's options and key for the contender with this id.
-    options: &'a dyn Fn(u32) -> String,
+    pub options: &'a dyn Fn(u32) -> String,
     /// `count` or `count-sql`.
-    job: &'a str,
+    pub job: &'a str,
 }
 
 #[derive(Debug, Default)]
-struct Findings {
+pub struct Findings {
     /// Lost updates, and jobs that wrote in between another's writes.
-    anomalies: usize,
+    pub anomalies: usize,
     /// How long each overlap lasted.
-    overlaps: Vec<Duration>,
+    pub overlaps: Vec<Duration>,
     /// Jobs that pglock stopped because it had lost the lock.
-    stopped: u32,
+    pub stopped: u32,
     /// Under `--survive`, each fault that stopped a job, and how long its outage lasted.
-    stopped_by: Vec<(Fault, Duration)>,
+    pub stopped_by: Vec<(Fault, Duration)>,
 }
 
 struct Contender {
@@ -245,12 +227,12 @@ impl Soak<'_> {
     }
 }
 
-fn setting(name: &str, default: u64) -> u64 {
+pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
 /// A leaked lock, a stray process or a hang fails by itself.
-fn soak(setup: &Setup<'_>) -> Findings {
+pub fn soak(setup: &Setup<'_>) -> Findings {
     let server = Server::start();
     let pooler = Pooler::start(&server, "transaction", 8);
     server.write("log", "0 0 0\n");
@@ -289,114 +271,10 @@ fn soak(setup: &Setup<'_>) -> Findings {
             "SELECT n || ' ' || job || ' ' || date_part('epoch', time) FROM log ORDER BY time",
         ),
     };
-    let (jobs, increments) = examine(&log, &mut soak.findings);
+    let Writes { jobs, increments, anomalies, overlaps } = examine(&log);
+    (soak.findings.anomalies, soak.findings.overlaps) = (anomalies, overlaps);
     let name = std::thread::current().name().unwrap_or_default().to_owned();
     println!("{name}: {jobs} jobs, {increments} increments, {:?}, {struck:?}", soak.findings);
     assert!(jobs > 1);
     soak.findings
-}
-
-/// Each line of the log is a value of the counter, a job and a time. Returns the numbers of both.
-fn examine(log: &str, findings: &mut Findings) -> (usize, usize) {
-    let lines: Vec<Vec<&str>> = log.lines().map(|line| line.split(' ').collect()).collect();
-    let lost_updates = lines.len() - lines.iter().map(|line| line[0]).collect::<HashSet<_>>().len();
-    let turns = lines.chunk_by(|left, right| left[1] == right[1]).count();
-    let mut spans = BTreeMap::<&str, (f64, f64)>::new();
-    for line in &lines {
-        // A signal can kill `date`.
-        if let Ok(time) = line[2].parse() {
-            spans.entry(line[1]).or_insert((time, time)).1 = time;
-        }
-    }
-    let jobs = lines.iter().map(|line| line[1]).collect::<HashSet<_>>().len();
-    findings.anomalies = lost_updates + turns - jobs;
-    let mut spans: Vec<(f64, f64)> = spans.into_values().collect();
-    spans.sort_by(|left, right| left.0.total_cmp(&right.0));
-    let overlaps = spans.windows(2).map(|pair| pair[0].1.min(pair[1].1) - pair[1].0);
-    findings.overlaps =
-        overlaps.filter(|&length| length > 0.0).map(Duration::from_secs_f64).collect();
-    (jobs, lines.len())
-}
-
-fn run(route: Route, faults: &[Fault], options: &str, job: &str) -> Findings {
-    let count = setting("SOAK_FAULTS", faults.len().max(10) as u64);
-    soak(&Setup { route, faults, count, options: &|_| format!("{options} 1"), job })
-}
-
-fn with_lock_delay(route: Route) {
-    let faults = [&REVOKING[..], &NOT_REVOKING].concat();
-    assert_eq!(run(route, &faults, "--lock-delay 500ms", "count").anomalies, 0);
-}
-
-/// A newcomer in the gap may run beside a dying job, but for no longer than that takes to die.
-fn with_no_delay(route: Route) {
-    assert!(run(route, &REVOKING, "", "count").overlaps.iter().all(|&length| length < TTL));
-}
-
-fn surviving(route: Route, faults: &[Fault]) {
-    let findings = run(route, faults, &format!("--survive {}", OUTAGE.as_secs()), "count");
-    assert_eq!(findings.anomalies, 0);
-    // On a busy machine a restart can take longer than that.
-    let excused = findings.stopped_by.iter().filter(|(_, outage)| *outage > OUTAGE).count();
-    assert_eq!(findings.stopped as usize, excused, "{findings:?}");
-}
-
-#[test]
-fn direct() {
-    assert_eq!(run(Route::Direct, &NOT_REVOKING, "", "count").anomalies, 0);
-}
-
-#[test]
-fn pooled() {
-    assert_eq!(run(Route::Pooled, &NOT_REVOKING, "", "count").anomalies, 0);
-}
-
-#[test]
-fn direct_with_revocations_and_lock_delay() {
-    with_lock_delay(Route::Direct);
-}
-
-#[test]
-fn pooled_with_revocations_and_lock_delay() {
-    with_lock_delay(Route::Pooled);
-}
-
-#[test]
-fn direct_with_revocations_and_no_delay() {
-    with_no_delay(Route::Direct);
-}
-
-#[test]
-fn pooled_with_revocations_and_no_delay() {
-    with_no_delay(Route::Pooled);
-}
-
-#[test]
-fn direct_surviving() {
-    surviving(Route::Direct, &OUTAGES);
-}
-
-#[test]
-fn pooled_surviving() {
-    surviving(Route::Pooled, &OUTAGES[..7]);
-}
-
-#[test]
-fn sql_job_found_by_its_sockets() {
-    assert_eq!(run(Route::Plain, &SIGNALS, "", "count-sql").anomalies, 0);
-}
-
-#[test]
-fn sql_job_pooled_and_tagged() {
-    assert_eq!(run(Route::Pooled, &NOT_REVOKING, "--tag-sessions", "count-sql").anomalies, 0);
-}
-
-#[test]
-fn overlaps_are_found_when_each_contender_has_a_key_of_its_own() {
-    for job in ["count", "count-sql"] {
-        let (faults, options) = (&[TermParent, KillParent], &|id: u32| id.to_string());
-        assert!(
-            soak(&Setup { route: Route::Plain, faults, count: 20, options, job }).anomalies > 0
-        );
-    }
 }

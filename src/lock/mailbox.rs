@@ -12,10 +12,9 @@ use crate::model::key::Key;
 use crate::model::lock_info::LockInfo;
 use crate::model::lock_set::LockSet;
 use crate::model::notice::Notice;
+use crate::model::session::JobSessions;
 use crate::model::time::Moment;
 use crate::sys;
-
-use crate::model::session::JobSessions;
 
 /// Given our own socket and backend, KEY and the database, returns the evidence.
 pub type FindSessions = Box<dyn Fn(BorrowedFd<'_>, i32, Key, &str) -> JobSessions + Send>;
@@ -68,13 +67,13 @@ pub struct OwnLock {
 }
 
 /// The thread's end.
-pub struct Port {
+pub struct Mailbox {
     commands: Mutex<mpsc::Receiver<Command>>,
     messages: mpsc::Sender<Message>,
     wake: UnixStream,
 }
 
-impl Port {
+impl Mailbox {
     pub fn new(
         commands: mpsc::Receiver<Command>,
         messages: mpsc::Sender<Message>,
@@ -117,7 +116,7 @@ impl Port {
     }
 }
 
-impl AsFd for Port {
+impl AsFd for Mailbox {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.wake.as_fd()
     }

@@ -1,0 +1,102 @@
+//! Random faults against contenders whose jobs share an unprotected counter.
+//!
+//! `SOAK_FAULTS` sets the number of faults for each set-up, and `SOAK_SEED` their sequence. The
+//! moments at which they land still depend on the machine.
+
+mod driver;
+mod overlaps;
+
+use driver::Fault::{self, *};
+use driver::{Findings, OUTAGE, Route, Setup, TTL, setting, soak};
+
+const SIGNALS: [Fault; 5] = [TermParent, TermMonitor, KillParent, KillMonitor, KillGroup];
+const REVOKING: [Fault; 3] = [ResetBoth, Terminate, Crash];
+const OUTAGES: [Fault; 8] =
+    [Silence, ResetClient, ResetBoth, Terminate, Crash, Restart, Forget, Promote];
+
+fn not_revoking() -> Vec<Fault> {
+    [&SIGNALS[..], &[KillBoth, Stop, Silence, ResetClient]].concat()
+}
+
+fn run(route: Route, faults: &[Fault], options: &str, job: &str) -> Findings {
+    let count = setting("SOAK_FAULTS", faults.len().max(10) as u64);
+    soak(&Setup { route, faults, count, options: &|_| format!("{options} 1"), job })
+}
+
+fn with_lock_delay(route: Route) {
+    let faults = [REVOKING.to_vec(), not_revoking()].concat();
+    assert_eq!(run(route, &faults, "--lock-delay 500ms", "count").anomalies, 0);
+}
+
+/// A newcomer in the gap may run beside a dying job, but for no longer than that takes to die.
+fn with_no_delay(route: Route) {
+    assert!(run(route, &REVOKING, "", "count").overlaps.iter().all(|&length| length < TTL));
+}
+
+fn surviving(route: Route, faults: &[Fault]) {
+    let findings = run(route, faults, &format!("--survive {}", OUTAGE.as_secs()), "count");
+    assert_eq!(findings.anomalies, 0);
+    // On a busy machine a restart can take longer than that.
+    let excused = findings.stopped_by.iter().filter(|(_, outage)| *outage > OUTAGE).count();
+    assert_eq!(findings.stopped as usize, excused, "{findings:?}");
+}
+
+#[test]
+fn direct() {
+    assert_eq!(run(Route::Direct, &not_revoking(), "", "count").anomalies, 0);
+}
+
+#[test]
+fn pooled() {
+    assert_eq!(run(Route::Pooled, &not_revoking(), "", "count").anomalies, 0);
+}
+
+#[test]
+fn direct_with_revocations_and_lock_delay() {
+    with_lock_delay(Route::Direct);
+}
+
+#[test]
+fn pooled_with_revocations_and_lock_delay() {
+    with_lock_delay(Route::Pooled);
+}
+
+#[test]
+fn direct_with_revocations_and_no_delay() {
+    with_no_delay(Route::Direct);
+}
+
+#[test]
+fn pooled_with_revocations_and_no_delay() {
+    with_no_delay(Route::Pooled);
+}
+
+#[test]
+fn direct_surviving() {
+    surviving(Route::Direct, &OUTAGES);
+}
+
+#[test]
+fn pooled_surviving() {
+    surviving(Route::Pooled, &OUTAGES[..7]);
+}
+
+#[test]
+fn sql_job_found_by_its_sockets() {
+    assert_eq!(run(Route::Plain, &SIGNALS, "", "count-sql").anomalies, 0);
+}
+
+#[test]
+fn sql_job_pooled_and_tagged() {
+    assert_eq!(run(Route::Pooled, &not_revoking(), "--tag-sessions", "count-sql").anomalies, 0);
+}
+
+#[test]
+fn overlaps_are_found_when_each_contender_has_a_key_of_its_own() {
+    for job in ["count", "count-sql"] {
+        let (faults, options) = (&[TermParent, KillParent], &|id: u32| id.to_string());
+        assert!(
+            soak(&Setup { route: Route::Plain, faults, count: 20, options, job }).anomalies > 0
+        );
+    }
+}
