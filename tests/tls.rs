@@ -24,7 +24,8 @@ fn server(certificate: &str) -> Server {
         "install -D -m 600 client.key own/.postgresql/postgresql.key; cp client.crt own/.postgresql/postgresql.crt
          cp root.crt own/.postgresql; install -D other.crt wrong/.postgresql/root.crt
          install -D root.crt revoked/.postgresql/root.crt; cp revoked.crl revoked/.postgresql/root.crl
-         install -m 600 client.key my.key; install -m 600 locked.key my-locked.key; install -m 600 old.key my-old.key; install -m 644 client.key open.key",
+         install -m 600 client.key my.key; install -m 644 client.key open.key
+         for kind in locked old aria; do install -m 600 $kind.key my-$kind.key; done",
     );
     server
 }
@@ -97,6 +98,7 @@ fn client_certificates_and_channel_binding() {
             (by_cert, "sslkey=my-locked.key sslpassword=phrase", "by_cert|postgres|f|t"),
             (by_cert, "sslkey=my-locked.key sslpassword=sesame", "-"),
             (by_cert, "sslkey=my-old.key sslpassword=phrase", "by_cert|postgres|f|t"),
+            (by_cert, "sslkey=my-aria.key sslpassword=phrase", "by_cert|postgres|f|t"),
             (by_cert, "sslkey=open.key", "-"),
             ("", "user=by_cert", "-"),
             (ann, "channel_binding=require", "ann|postgres|f|t"),

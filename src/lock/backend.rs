@@ -132,6 +132,13 @@ impl Backend {
         self.timeout = Some(self.session.answer_timeout());
     }
 
+    /// The connection is about to close, so its settings need not outlast the transaction.
+    pub fn prepare_to_close(&mut self) {
+        if self.state == State::FirstTransaction {
+            self.state = State::Transaction;
+        }
+    }
+
     pub fn session(&self) -> &SessionSettings {
         &self.session
     }

@@ -353,6 +353,7 @@ impl<'a> Holder<'a> {
             .chain(unlocks)
             .chain(unnamed.map(|&key| sql::wake_waiters(key, "''")));
         let sql = sql::select(columns);
+        self.attempt.backend.prepare_to_close();
         self.attempt.backend.commit_notifying(&sql, Transaction::Commit)
     }
 }

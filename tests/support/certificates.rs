@@ -19,6 +19,7 @@ issue pss localhost -sha384 -sigopt rsa_padding_mode:pss
 mkdir roots; cp root.crt roots; openssl rehash roots
 openssl pkey -in client.key -aes256 -passout pass:phrase -out locked.key
 openssl rsa -in client.key -traditional -aes256 -passout pass:phrase -out old.key
+openssl pkey -in client.key -aria256 -passout pass:phrase -out aria.key
 issue sha3 localhost -sha3-256
 printf '[ca]\ndefault_ca=it\n[it]\ndatabase=index\ndefault_md=sha256\ndefault_crl_days=9\n' >ca.cnf
 : >index
