@@ -112,7 +112,7 @@ pub struct Args {
     /// Time from TERM to KILL [default: ttl/6]
     #[arg(long, value_name = "DUR", value_parser = duration, help_heading = LEASE)]
     pub kill_after: Option<Duration>,
-    /// Run on through an outage of DUR; see below
+    /// Run on through an outage of DUR, but start late
     #[arg(long, value_name = "DUR", value_parser = duration, help_heading = LEASE)]
     pub survive: Option<Duration>,
     /// Pause between getting the lock and starting
