@@ -41,6 +41,8 @@ pub struct Attempt<'a> {
 pub struct Win {
     pub slot: u32,
     pub scope: Scope,
+    /// Whether a leader had every key on offer. Only a try under `--survive` asks.
+    pub was_offered: bool,
 }
 
 /// Why an attempt ended without the lock.
@@ -91,7 +93,11 @@ impl<'a> Attempt<'a> {
                 .collect()
         };
         let (backend, answer) = startup::connect(request.dial(notify), request.lease.ttl, columns)?;
-        let win = answer.optional("slot").map(|slot| Win { slot, scope: request.scope() });
+        let win = answer.optional("slot").map(|slot| Win {
+            slot,
+            scope: request.scope(),
+            was_offered: false,
+        });
         let mut attempt = Self::new(request, backend, keys);
         attempt.may_have_earlier_sessions = win.is_none() || !answer.is_true("untagged");
         attempt.has_tried = answer.rows_with("slot").next().is_some();
@@ -145,9 +151,19 @@ impl<'a> Attempt<'a> {
         if pooled {
             take = format!("CASE WHEN {} THEN {take} END", may_take_on_pooled_backend(&self.set));
         }
+        let mut sql = format!("SELECT {take} AS slot");
+        let may_be_offered =
+            self.request.lease.survive.is_some() && !self.set.shared && !self.set.keys.is_empty();
+        if mode == AcquireMode::Try && may_be_offered {
+            // An offer ends as soon as the key is taken, so the next round trip would be too late.
+            sql = format!(
+                "SELECT slot, CASE WHEN slot IS NOT NULL THEN {} END AS offered FROM ({sql}) taken",
+                sql::all_are_offered(&self.set.keys)
+            );
+        }
         let transaction =
             if backend.needs_transaction() { Transaction::Open } else { Transaction::AsIs };
-        let answer = backend.run(&format!("SELECT {take} AS slot"), transaction).map_err(|error| {
+        let answer = backend.run(&sql, transaction).map_err(|error| {
             match pooled && error.is(&SqlState::INSUFFICIENT_PRIVILEGE) {
                 true => DbErrorKind::Refused.because(format_args!(
                     "{error}; behind a pooler pglock needs it, to rule out a lock that another client left"
@@ -155,7 +171,8 @@ impl<'a> Attempt<'a> {
                 false => error,
             }
         })?;
-        let win = answer.optional("slot").map(|slot| Win { slot, scope });
+        let was_offered = answer.is_true("offered");
+        let win = answer.optional("slot").map(|slot| Win { slot, scope, was_offered });
         if win.is_none() && backend.in_transaction() && !was_open {
             backend.run("", Transaction::Commit)?;
         }

@@ -19,8 +19,8 @@ use crate::model::listing::State;
 use crate::model::time::Moment;
 use crate::pg::{DbError, Notification};
 
-/// Long enough for a follower's next poll.
-const OFFER_TIME: Duration = Duration::from_millis(500);
+/// Long enough for several polls, or for a distant follower's round trips.
+const OFFER_TIME: Duration = Duration::from_secs(1);
 const OFFER_POLL: Duration = Duration::from_millis(10);
 
 pub struct HandOver {
@@ -98,16 +98,9 @@ pub fn offer(attempt: &mut Attempt<'_>, unlock: &str) -> Result<(), DbError> {
     Ok(())
 }
 
-/// Call it right after winning. Returns whether every key was on offer, and is no longer.
-pub fn accept_offer(attempt: &mut Attempt<'_>) -> Result<bool, DbError> {
-    let Attempt { request, backend, set, .. } = attempt;
-    if request.lease.survive.is_none() || set.shared {
-        return Ok(false);
-    }
-    let any_unoffered = sql::join(set.keys.chunks(1).map(sql::nobody_offers), " OR ");
-    if backend.query(&format!("SELECT {any_unoffered} AS unoffered"))?.is_true("unoffered") {
-        return Ok(false);
-    }
+/// For the winner of keys that were on offer. Returns whether the leader has ended the offer in time.
+pub fn await_end_of_offer(attempt: &mut Attempt<'_>) -> Result<bool, DbError> {
+    let Attempt { backend, set, .. } = attempt;
     let until = Moment::after(OFFER_TIME);
     while !until.has_passed() {
         std::thread::sleep(OFFER_POLL);

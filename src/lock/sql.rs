@@ -80,6 +80,11 @@ pub fn nobody_offers(keys: &[Key]) -> String {
     join(keys.iter().map(|key| is_unheld(key.offer_marker())), " AND ")
 }
 
+/// Whether each of these keys is on offer. Here too, only their holder may ask.
+pub fn all_are_offered(keys: &[Key]) -> String {
+    join(keys.iter().map(|key| format!("NOT {}", is_unheld(key.offer_marker()))), " AND ")
+}
+
 fn slot_numbers(slots: Slots) -> String {
     format!(
         "generate_series({}, {}) n, int8pl('{}', n) slot",

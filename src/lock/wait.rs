@@ -194,10 +194,9 @@ impl<'a> Wait<'a> {
                 if let Try::Won(win) =
                     attempt.try_now(attempt.borrowed.is_nested && waited > 2 * STALL)?
                 {
-                    let predecessor = match hand_over::accept_offer(attempt)? {
-                        true => Predecessor::HandedOver,
-                        false => Predecessor::Gone,
-                    };
+                    let handed_over = win.was_offered && hand_over::await_end_of_offer(attempt)?;
+                    let predecessor =
+                        if handed_over { Predecessor::HandedOver } else { Predecessor::Gone };
                     return Ok(Some(Waited::Won(win, predecessor)));
                 }
             } else {

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
+use std::time::Duration;
 
 pub struct Relay {
     pub port: u16,
@@ -19,6 +20,8 @@ struct Shared {
 #[derive(Default)]
 struct State {
     target: u16,
+    /// How long each packet from a client is under way.
+    latency: Duration,
     silent: bool,
     dropped: bool,
     /// How many more queries get through before the silence.
@@ -62,6 +65,10 @@ impl Relay {
     /// Where new connections go.
     pub fn retarget(&self, target: u16) {
         self.change(|state| state.target = target);
+    }
+
+    pub fn set_latency(&self, latency: Duration) {
+        self.change(|state| state.latency = latency);
     }
 
     /// While silent it passes on nothing, not even a close, and afterwards catches up as TCP does.
@@ -125,7 +132,9 @@ impl Shared {
             if number < state.abandoned {
                 return;
             }
+            let latency = if upward { state.latency } else { Duration::ZERO };
             drop(state);
+            thread::sleep(latency);
             if length == 0 || to.write_all(&buffer[..length]).is_err() {
                 let _ = to.shutdown(Shutdown::Write);
                 return;
