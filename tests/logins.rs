@@ -60,7 +60,8 @@ fn the_password_command_runs_for_each_login_and_is_no_part_of_the_job() {
     server.open("job");
     let output = holder.finish().exits(0);
     assert!(!format!("{}{}", output.stdout, output.stderr).contains("sesame"));
-    assert_eq!(server.read("logins"), "\n\n");
+    // A login that stalls is joined by another.
+    assert!(server.read("logins").lines().count() >= 2);
     ann.run(&format!("{pglock} --max-runtime .1 1 gate other")).exits(124);
     assert!(process::state(&server.await_file("agent.in")).is_some());
     ann.ok(&format!(
