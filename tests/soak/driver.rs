@@ -98,12 +98,17 @@ impl Soak<'_> {
     fn run_for(&mut self, span: Duration, lingering: Option<u32>) {
         let began = Instant::now();
         loop {
+            let survives = self.survives();
             for Contender { process, relay, .. } in
                 self.contenders.extract_if(.., |it| !it.process.is_running())
             {
                 let output = process.finish();
                 assert!([0, 69, 70, 75, -9, -15].contains(&output.status), "{output:?}");
-                self.findings.stopped += u32::from(output.stderr.contains("stopping the job"));
+                let was_stopped = output.stderr.contains("stopping the job");
+                self.findings.stopped += u32::from(was_stopped);
+                if was_stopped && survives {
+                    println!("{}", output.stderr);
+                }
                 self.old_relays.push((relay, Instant::now()));
             }
             self.old_relays.retain(|(_, since)| since.elapsed() < 2 * TTL);
