@@ -14,7 +14,7 @@ fn each_run_is_one_line_with_its_outcome() {
     let _holder = server.hold("2", "other");
     let shell = server.with("PGLOCK_OPTIONS", "--log runs");
     shell.run("pglock nightly sh -c 'sleep .2; exit 3' secret").exits(3);
-    shell.run("pglock -w .2 -E0 2 true").exits(0);
+    shell.run("pglock -w 1 -E0 2 true").exits(0);
     shell.run("pglock --max-runtime .1 1 gate slow").exits(124);
     shell.run("pglock -p 1 1 true").exits(69);
     shell.run("pglock -p 0 1 true").exits(64);
@@ -47,7 +47,7 @@ fn each_run_is_one_line_with_its_outcome() {
     assert_eq!(ran["host"], server.ok("uname -n"));
     assert!(humantime::parse_rfc3339(ran["time"].as_str().unwrap()).is_ok());
     assert!(ran["ran_seconds"].as_f64() >= Some(0.2) && ran.as_object().unwrap().len() == 9);
-    assert!(busy["waited_seconds"].as_f64() >= Some(0.15) && busy["ran_seconds"].is_null());
+    assert!(busy["waited_seconds"].as_f64() >= Some(0.5) && busy["ran_seconds"].is_null());
     assert_eq!(lines[5]["key"], server.ok("pglock --print-key @rails"));
     assert!(!server.read("runs").contains("secret"));
 }
