@@ -208,6 +208,21 @@ fn a_leader_hands_over_at_once_behind_a_pooler_too() {
 }
 
 #[test]
+fn a_leader_that_cannot_read_the_queue_still_hands_over() {
+    let server = Server::start();
+    server.sql("CREATE ROLE odd LOGIN; REVOKE EXECUTE ON FUNCTION pg_lock_status FROM PUBLIC");
+    let odd = server.with("PGUSER", "odd").with("PGDATABASE", "postgres");
+    let hands_over = |round: u32| {
+        let leader = odd.hold("--leader --survive 1 1", &round.to_string());
+        let follower = server.queue("pglock -v --leader --survive 1 1 true");
+        leader.signal(SIGTERM);
+        leader.finish().dies_of(SIGTERM);
+        !follower.finish().exits(0).stderr.contains("starting in")
+    };
+    assert!((0..5).any(hands_over));
+}
+
+#[test]
 fn nobody_starts_while_an_offer_is_open() {
     let server = Server::start();
     // The offer marker of key 12345, as a leader that was cut off would leave it.

@@ -88,7 +88,7 @@ impl<'a> Acquirer<'a> {
     fn run(&mut self, mailbox: &'a Mailbox) -> Result<(), AcquireError> {
         if self.has_connected {
             // A deposed leader lets go cleanly, and a follower that polls has to get its turn.
-            self.wait.sleep(Moment::after(2 * POLL).capped(self.request.wait.deadline()))?;
+            self.wait.sleep(Moment::after(LONGEST_ABSENCE).capped(self.request.wait.deadline()))?;
         }
         let mut given_back = None;
         loop {

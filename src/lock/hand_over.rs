@@ -10,7 +10,7 @@
 
 use std::time::Duration;
 
-use super::attempt::Attempt;
+use super::attempt::{Attempt, Win};
 use super::backend::Transaction;
 use super::inspect::{self, Whom};
 use super::sql::{self, NOW};
@@ -98,8 +98,11 @@ pub fn offer(attempt: &mut Attempt<'_>, unlock: &str) -> Result<(), DbError> {
     Ok(())
 }
 
-/// For the winner of keys that were on offer. Returns whether the leader has ended the offer in time.
-pub fn await_end_of_offer(attempt: &mut Attempt<'_>) -> Result<bool, DbError> {
+/// Call it right after winning. Returns whether every key was on offer, and is no longer.
+pub fn accept_offer(attempt: &mut Attempt<'_>, win: Win) -> Result<bool, DbError> {
+    if !win.was_offered {
+        return Ok(false);
+    }
     let Attempt { backend, set, .. } = attempt;
     let until = Moment::after(OFFER_TIME);
     while !until.has_passed() {

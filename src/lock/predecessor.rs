@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use super::attempt::Attempt;
-use super::hand_over::HandOver;
+use super::attempt::{Attempt, Win};
+use super::hand_over::{self, HandOver};
 use super::inspect::{self, Whom};
 use super::line::POLL;
 use crate::model::event::Predecessor;
@@ -68,8 +68,11 @@ impl PredecessorWatch {
     }
 
     /// Call it right after winning.
-    pub fn predecessor(&self, attempt: &mut Attempt<'_>) -> Result<Predecessor, DbError> {
-        Ok(if HandOver::cover(&self.hand_overs, attempt)? {
+    pub fn predecessor(&self, attempt: &mut Attempt<'_>, win: Win) -> Result<Predecessor, DbError> {
+        // A leader that could not read the queue in time names nobody, and makes an offer instead.
+        let handed_over =
+            HandOver::cover(&self.hand_overs, attempt)? || hand_over::accept_offer(attempt, win)?;
+        Ok(if handed_over {
             Predecessor::HandedOver
         } else if self.unannounced && self.behind_pglock {
             Predecessor::Silent

@@ -163,7 +163,9 @@ impl<'a> Wait<'a> {
             let next_look = queue.next_look;
             if queue.is_our_turn() {
                 match attempt.take(AcquireMode::Try)? {
-                    Some(win) => return Ok(Some(Waited::Won(win, watch.predecessor(attempt)?))),
+                    Some(win) => {
+                        return Ok(Some(Waited::Won(win, watch.predecessor(attempt, win)?)));
+                    }
                     None => watch.on_failed_try(attempt)?,
                 }
             }
@@ -194,9 +196,10 @@ impl<'a> Wait<'a> {
                 if let Try::Won(win) =
                     attempt.try_now(attempt.borrowed.is_nested && waited > 2 * STALL)?
                 {
-                    let handed_over = win.was_offered && hand_over::await_end_of_offer(attempt)?;
-                    let predecessor =
-                        if handed_over { Predecessor::HandedOver } else { Predecessor::Gone };
+                    let predecessor = match hand_over::accept_offer(attempt, win)? {
+                        true => Predecessor::HandedOver,
+                        false => Predecessor::Gone,
+                    };
                     return Ok(Some(Waited::Won(win, predecessor)));
                 }
             } else {
