@@ -158,6 +158,25 @@ fn a_holder_that_is_revoked_and_cut_off_is_dead_before_the_next_starts() {
 }
 
 #[test]
+fn a_waiter_that_was_offered_nothing_waits_until_a_cut_off_holder_is_dead() {
+    for pooled in [false, true] {
+        let server = Server::start();
+        let pooler = Pooler::start(&server, "transaction", 3);
+        let shell: &Shell = if pooled { &pooler } else { &server };
+        let relay = Relay::to(server.port);
+        let holder = server.over_tcp(relay.port).start("pglock --survive 2 1 stubborn A");
+        server.await_file("log");
+        let waiter = shell.start("pglock --survive 2 1 -c 'echo B >>log; sleep .1'");
+        waiter.await_stderr("waiting");
+        relay.set_silent(true);
+        server.revoke(1);
+        waiter.finish().exits(0);
+        holder.finish().exits(75).says("the outage has outlasted --survive 2s");
+        assert_eq!(server.turns(), "A B", "pooled: {pooled}");
+    }
+}
+
+#[test]
 fn a_key_that_is_not_given_back_stops_the_job() {
     let server = Server::start();
     let holder = server.hold("--survive 3 1", "job");
