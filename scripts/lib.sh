@@ -111,3 +111,11 @@ start_cluster() {
   cat "$scratch/log" >&2
   exit 1
 }
+
+# check WHAT PATTERN COMMAND...: the pattern must match the output, which ends with "status N".
+check() {
+  local output
+  output=$("${@:3}" 2>&1 && echo "status 0" || echo "status $?")
+  [[ $output =~ $2 ]] || { printf 'FAILED: %s\n%s\n' "$1" "$output" >&2; exit 1; }
+  echo "ok: $1"
+}

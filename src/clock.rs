@@ -27,3 +27,8 @@ impl Moment {
         self <= Self::now()
     }
 }
+
+/// The processor time that this thread has used.
+pub fn thread_time() -> Duration {
+    nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+}

@@ -14,5 +14,7 @@ mod sys;
 
 fn main() {
     let single_threaded = sys::SingleThreaded::take().expect("main runs once");
+    sys::use_built_in_name_services();
+    sys::survive_file_size_limit();
     sys::exit(commands::main(single_threaded));
 }

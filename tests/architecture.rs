@@ -10,7 +10,7 @@ const LAYERS: [(&str, &[&str]); 11] = [
     ("clock", &["model", "sys"]),
     ("report", &["model", "sys"]),
     ("pg", &["model", "sys"]),
-    ("job", &["model", "sys"]),
+    ("job", &["model", "sys", "clock"]),
     ("lock", &["model", "sys", "pg"]),
     ("control", &["model", "sys", "job"]),
     ("cli", &["model", "sys", "pg", "report"]),

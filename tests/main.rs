@@ -2,8 +2,10 @@
 
 #![allow(clippy::disallowed_methods, reason = "the tests never fork")]
 
+mod advice;
 mod architecture;
 mod arguments;
+mod bystanders;
 mod command;
 mod completions;
 mod connecting;
@@ -27,6 +29,7 @@ mod primary;
 mod promise;
 mod recipes;
 mod revocation;
+mod scale;
 mod sessions;
 mod several;
 mod signals;
@@ -38,5 +41,6 @@ mod terminal;
 mod timing;
 mod tls;
 mod tool_keys;
+mod unidentified;
 mod versions;
 mod waiting;

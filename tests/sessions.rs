@@ -3,10 +3,10 @@
 use crate::support::process::Process;
 use crate::support::*;
 
-const WORK: &str = "SELECT pg_sleep(600) AS job";
-const WORKING: &str =
+pub const WORK: &str = "SELECT pg_sleep(600) AS job";
+pub const WORKING: &str =
     "SELECT count(*) FROM pg_stat_activity WHERE query LIKE '% AS job' AND state = 'active'";
-const STANDING_BY: &str =
+pub const STANDING_BY: &str =
     "SELECT count(*) FROM pg_stat_activity WHERE query LIKE '% AS bystander' AND state = 'active'";
 
 #[derive(Clone, Copy, Debug)]
@@ -270,13 +270,13 @@ fn a_stopped_pg_repack_leaves_no_trigger() {
     let _bystander = bystander(&server, &server);
     let left = "SELECT (SELECT count(*) FROM pg_trigger WHERE tgname = 'repack_trigger'), count(*) FROM pg_tables WHERE schemaname = 'repack'";
     for job in ["./repack.sh", "pg_repack -d postgres -t big"] {
-        for stop in ["term", "--max-runtime 3", "revoke"] {
+        for stop in ["term", "--signal TERM", "--max-runtime 3", "revoke"] {
             let options = if stop.starts_with('-') { stop } else { "" };
             let holder = server.start(&format!("pglock {options} 12345 -- {job}"));
             server.await_sql("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pg_repack' AND wait_event = 'PgSleep'", 1);
             assert_eq!(server.sql(left), "1|2");
             match stop {
-                "term" => holder.signal(SIGTERM),
+                "term" | "--signal TERM" => holder.signal(SIGTERM),
                 "revoke" => server.revoke(12345),
                 _ => {}
             }

@@ -8,16 +8,22 @@ use crate::support::*;
 fn min_hold_keeps_the_lock_whatever_the_status_until_a_signal() {
     let server = Server::start();
     let pooler = Pooler::start(&server, "transaction", 3);
-    for (shell, job, status) in
-        [(&*server, "true", 0), (&*pooler, "false", 1), (&*server, "no-such-program", 127)]
-    {
+    for (shell, job, status) in [(&*server, "true", 0), (&*pooler, "false", 1)] {
         let holder = shell.start(&format!("pglock -v --min-hold 1h 1 {job}"));
-        holder.await_stderr(if status == 127 { "cannot run" } else { "ended" });
+        holder.await_stderr("ended");
         assert!(server.is_busy("1"));
         holder.signal(SIGTERM);
         holder.finish().exits(status);
         assert_eq!(server.advisory_locks(), 0);
     }
+}
+
+#[test]
+fn min_hold_does_not_keep_the_lock_for_a_command_that_could_not_start() {
+    let server = Server::start();
+    server.run("pglock --min-hold 1h 1 no-such-program").exits(127);
+    server.run("pglock --min-hold 1h 1 ./alive").exits(126);
+    assert_eq!(server.advisory_locks(), 0);
 }
 
 #[test]

@@ -18,7 +18,8 @@ pub fn one_line(error: &clap::Error) -> anyhow::Error {
     ) {
         (Some(cause), ..) => cause.to_string(),
         (_, Some(values), _) if !values.to_string().is_empty() => format!("choose from {values}"),
-        (.., Some(_)) => format!("did you mean --{}?", most_similar(&option)),
+        (.., Some(_)) => most_similar(&option)
+            .map_or("try pglock --help".into(), |long| format!("did you mean --{long}?")),
         _ => "try pglock --help".into(),
     };
     anyhow!(match (error.kind(), part(ContextKind::InvalidValue)) {
@@ -34,12 +35,24 @@ pub fn one_line(error: &clap::Error) -> anyhow::Error {
 }
 
 /// Of two options that are equally near, clap would not prefer the one that starts the same way.
-fn most_similar(typed: &str) -> String {
-    let similarity = |long: &&str| strsim::jaro_winkler(typed.trim_start_matches('-'), long);
+/// It would also answer `--no-shared` with `--shared`, which is the opposite.
+fn most_similar(typed: &str) -> Option<String> {
+    let typed = typed.trim_start_matches('-').to_ascii_lowercase();
     let definition = Args::command();
-    let longs = definition.get_arguments().filter_map(clap::Arg::get_long);
-    longs
-        .max_by(|left, right| similarity(left).total_cmp(&similarity(right)))
-        .unwrap_or_default()
-        .into()
+    let mut longs: Vec<&str> = definition.get_arguments().filter_map(clap::Arg::get_long).collect();
+    longs.retain(|long| negation(long) == negation(&typed));
+    let similarity = |long: &&str| strsim::jaro_winkler(&typed, long);
+    match negation(&typed).map(|prefix| typed[prefix.len()..].trim_start_matches(['-', '_'])) {
+        Some("wait" | "block" | "blocking") => return Some("nonblock".into()),
+        Some(_) => longs.retain(|long| similarity(long) > 0.9),
+        None => {}
+    }
+    let best =
+        longs.into_iter().max_by(|left, right| similarity(left).total_cmp(&similarity(right)));
+    best.map(str::to_owned)
+}
+
+fn negation(option: &str) -> Option<&'static str> {
+    let prefixes = ["non", "not", "no", "un", "dont", "disable", "without", "skip", "ignore"];
+    prefixes.into_iter().find(|prefix| option.starts_with(prefix))
 }

@@ -13,6 +13,7 @@ use nix::unistd::Pid;
 use super::status::{self, Fatal};
 use crate::cli::{ConnectionOptions, LockOptions, RunOptions, WorkOptions};
 use crate::control;
+use crate::job::NO_UNIX_SOCKET;
 use crate::job::script::Script;
 use crate::job::tree::StopSignal;
 use crate::lock::{Nesting, Request};
@@ -58,6 +59,7 @@ fn plan(
     })?;
     let (work, program, pid) = match options.work {
         WorkOptions::Hold { pid } => {
+            sys::nonblocking_unix_socket().context(NO_UNIX_SOCKET)?;
             let script = Script::follow(pid).map_err(Fatal::usage)?;
             let (name, pid) = (script.name.clone(), script.process.pid);
             (Work::Script(script), name, pid)
@@ -68,7 +70,7 @@ fn plan(
                 argv.splice(0..0, [shell.unwrap_or_else(|| "/bin/sh".into()), "-c".into()]);
             }
             let name = program_name(&argv[0]);
-            (Work::Command(Command { argv, wait_all, max_runtime }), name, Pid::this())
+            (Work::Command(Command { argv, in_shell, wait_all, max_runtime }), name, Pid::this())
         }
     };
     let settings = super::settings::read(connection, single_threaded)?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 
 use super::status::Fatal;
 use crate::cli::ConnectionOptions;
@@ -18,6 +18,10 @@ pub fn read(
     options: &ConnectionOptions,
     single_threaded: &SingleThreaded,
 ) -> Result<Settings, Fatal> {
+    // The client library would panic in the middle of a login.
+    getrandom::u32().map_err(|error| {
+        anyhow!("cannot get random numbers: {error}; pglock needs the getrandom system call")
+    })?;
     let settings = Settings::resolve(&options.flags).map_err(|error| options.defaults.blame(error));
     let mut settings = settings.map_err(Fatal::usage)?;
     match settings.ignored_url {

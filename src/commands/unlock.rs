@@ -2,22 +2,25 @@
 
 use std::process::ExitStatus;
 
+use anyhow::Context;
 use nix::unistd::Pid;
 
 use super::status::{self, Fatal};
 use crate::cli::ConnectionOptions;
 use crate::control::{self, Holder, Relation};
+use crate::job::NO_UNIX_SOCKET;
 use crate::job::tree::ancestry;
 use crate::model::event::Outcome;
 use crate::model::key::KeySpec;
 use crate::pg::Settings;
-use crate::report;
+use crate::{report, sys};
 
 pub fn run(
     key: &KeySpec,
     pid: Option<Pid>,
     connection: &ConnectionOptions,
 ) -> Result<ExitStatus, Fatal> {
+    sys::nonblocking_unix_socket().context(NO_UNIX_SOCKET)?;
     let typed = key.canonical();
     let has_key = |holder: &Holder| {
         holder.info.keys.iter().any(|held| Some(held.key) == key.known())

@@ -10,6 +10,7 @@ use nix::sys::socket::{Backlog, UnixAddr, bind, listen};
 use nix::unistd::{Pid, Uid};
 
 use super::{FREED, MAX_HOLDS, Relation, addresses};
+use crate::job::NO_UNIX_SOCKET;
 use crate::job::tree::ancestry;
 use crate::model::lock_info::LockInfo;
 use crate::sys::{self, Process};
@@ -31,7 +32,7 @@ pub struct ControlSocket {
 impl ControlSocket {
     pub fn bind(covered: Process, caller: Option<Process>) -> Result<Self> {
         let bind_for = |process: Process| {
-            let socket = sys::nonblocking_unix_socket().context("cannot make a socket")?;
+            let socket = sys::nonblocking_unix_socket().context(NO_UNIX_SOCKET)?;
             let address =
                 addresses(process.pid).find(|address| bind(socket.as_raw_fd(), address).is_ok());
             let address = address.with_context(|| {

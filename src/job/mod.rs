@@ -2,7 +2,7 @@
 
 mod command_line;
 pub mod dead_man_switch;
-mod local_server;
+pub mod missing;
 pub mod process;
 pub mod script;
 pub mod script_tree;
@@ -10,5 +10,6 @@ pub mod signals;
 pub mod sockets;
 pub mod tree;
 
+pub const NO_UNIX_SOCKET: &str = "cannot make a Unix socket; in a sandbox, as with RestrictAddressFamilies, pglock needs AF_UNIX";
 pub const NO_SUBREAPER: &str = "cannot become a subreaper, without which part of a job could \
     escape; a sandbox or an emulator may forbid prctl(PR_SET_CHILD_SUBREAPER)";

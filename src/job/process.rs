@@ -1,23 +1,27 @@
 //! The command and its descendants, all of which stay under the subreaper.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::process::ExitStatus;
 
-use libc::{SIGKILL, SIGSTOP, SIGTERM};
+use libc::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 use nix::sys::signal::killpg;
 use nix::unistd::{Pid, getpgid, getpgrp};
 
 use super::dead_man_switch::DeadManSwitch;
 use super::signals::{Inherited, has_terminal};
-use super::tree::{self, StopSignal, Tree};
+use super::tree::{self, Children, StopSignal, Tree};
+use crate::model::time::Moment;
 use crate::sys::{self, Launch, Process, Reaped};
 
 /// The highest pid that Linux can give out.
 const MAX_PID: i32 = 1 << 22;
 /// How many pids to test at a time, which takes some milliseconds.
 const PIDS_AT_A_TIME: i32 = 1 << 16;
+/// How many children are reaped in one go even when a signal is overdue.
+const REAPED_AT_LEAST: usize = 32;
 
 #[derive(Clone, Copy)]
 pub enum ProcessGroupPolicy {
@@ -50,18 +54,10 @@ pub fn inherited_children() -> Unrelated {
     match sys::reap() {
         Reaped::NoChildren => Unrelated::default(),
         _ => {
-            Unrelated { exist: true, visible: own_children(&sys::processes().unwrap_or_default()) }
+            let children = Children::new().of(Pid::this());
+            Unrelated { exist: true, visible: children.into_iter().map(Process::find).collect() }
         }
     }
-}
-
-fn own_children(all: &[Process]) -> Vec<Process> {
-    let us = Pid::this();
-    let mut children: Vec<Process> = all.iter().filter(|it| it.parent == us).copied().collect();
-    let mut hidden = sys::children(us).unwrap_or_default();
-    hidden.retain(|&pid| children.iter().all(|child| child.pid != pid));
-    children.extend(hidden.into_iter().map(Process::find));
-    children
 }
 
 pub struct Job {
@@ -70,6 +66,10 @@ pub struct Job {
     group: Option<Pid>,
     unrelated: Unrelated,
     status: Option<ExitStatus>,
+    /// Every process, as of the last freeze.
+    frozen: Vec<Pid>,
+    /// The processes that were last seen outside the group.
+    outsiders: Vec<Process>,
     /// Given up whenever /proc has to be read, so that it always can be.
     spare_descriptor: Vec<OwnedFd>,
     /// Where the search for children that /proc does not show goes on.
@@ -111,7 +111,17 @@ impl Job {
     fn new(command: Option<Pid>, group: Option<Pid>, unrelated: Unrelated) -> Self {
         let spare_descriptor = sys::reserve_descriptors(1).unwrap_or_default();
         let next_pid = command.unwrap_or_else(Pid::this).as_raw();
-        Self { command, group, unrelated, status: None, spare_descriptor, next_pid }
+        let (frozen, outsiders) = Default::default();
+        Self {
+            command,
+            group,
+            unrelated,
+            status: None,
+            frozen,
+            outsiders,
+            spare_descriptor,
+            next_pid,
+        }
     }
 
     /// How the command ended, once, after [`Tree::is_empty`] has reaped it.
@@ -129,23 +139,16 @@ impl Job {
         }
     }
 
-    fn members(&mut self) -> Vec<Process> {
-        self.spare_descriptor.clear();
-        let all = sys::processes().unwrap_or_default();
-        let mut children = own_children(&all);
-        children.retain(|child| !self.unrelated.visible.iter().any(|other| other.is(*child)));
-        if let Some(command) = self.command.filter(|&pid| children.iter().all(|it| it.pid != pid)) {
-            children.insert(0, Process::find(command));
-        }
+    /// Our children that are part of the job.
+    fn roots(&mut self, children: &Children) -> Vec<Pid> {
+        let mut roots = children.of(Pid::this());
         if sys::HAS_SUBREAPER && !self.unrelated.exist && sys::children(Pid::this()).is_none() {
-            let unlisted = self.search_for_children();
-            let is_new = |pid: &Pid| children.iter().all(|child| child.pid != *pid);
-            let unlisted: Vec<_> = unlisted.into_iter().filter(is_new).map(Process::find).collect();
-            children.extend(unlisted);
+            roots.extend(self.search_for_children());
         }
-        let members = tree::with_descendants(children, &all);
-        self.spare_descriptor = sys::reserve_descriptors(1).unwrap_or_default();
-        members
+        let unrelated = &self.unrelated.visible;
+        roots.retain(|&pid| !unrelated.iter().any(|it| it.pid == pid && it.is(Process::find(pid))));
+        let mut seen = HashSet::new();
+        self.command.into_iter().chain(roots).filter(|&pid| seen.insert(pid)).collect()
     }
 
     /// With no /proc, the kernel still says whether a pid is our child. The search starts where the
@@ -160,57 +163,80 @@ impl Job {
         found
     }
 
-    fn signal(&mut self, signal: StopSignal) {
-        let members = self.members();
-        let signals: Vec<i32> =
-            members.iter().map(|member| signal.for_process(member.pid)).collect();
-        let group_of = |member: &Process| getpgid(Some(member.pid)).ok();
-        // The kernel signals a group with no race against fork. But the number of a group that has
-        // emptied can go to somebody else, and not every member may want the same signal.
-        let group = self.group.filter(|&group| {
-            let is_in_use = !sys::HAS_SUBREAPER
-                || sys::has_child_in_group(group)
-                || members.iter().any(|member| group_of(member) == Some(group));
-            is_in_use && signals.iter().all(|&each| each == signal.usual())
-        });
-        let outside = members
-            .iter()
-            .zip(signals)
-            .filter(|(member, _)| group.is_none() || group_of(member) != group);
-        let outside: Vec<(Pid, i32)> =
-            outside.map(|(member, signal)| (member.pid, signal)).collect();
-        if let Some(group) = group {
-            tree::send(Pid::from_raw(-group.as_raw()), signal.usual());
+    /// The number of a group that has emptied can go to somebody else.
+    fn live_group(&self) -> Option<Pid> {
+        self.group.filter(|&group| !sys::HAS_SUBREAPER || sys::has_child_in_group(group))
+    }
+
+    /// Sends STOP or KILL, and returns the processes that it found. The group comes first: the kernel
+    /// signals it in one call, and with no race against fork.
+    fn signal(&mut self, signal: i32, until: Option<Moment>) -> Vec<Pid> {
+        let group = self.live_group();
+        group.iter().for_each(|group| sys::kill(Pid::from_raw(-group.as_raw()), signal));
+        self.spare_descriptor.clear();
+        for outsider in std::mem::take(&mut self.outsiders) {
+            if !tree::is_late(until) && sys::process(outsider.pid).is_some_and(|it| it.is(outsider))
+            {
+                sys::kill(outsider.pid, signal);
+            }
         }
-        outside.into_iter().for_each(|(pid, signal)| tree::send(pid, signal));
+
+        let children = Children::new();
+        let (roots, mut found) = (self.roots(&children), Vec::new());
+        let mut visit = |pid| {
+            found.push(pid);
+            if !is_in(pid, group) {
+                sys::kill(pid, signal);
+                self.outsiders.extend(sys::process(pid));
+            }
+        };
+        roots.iter().copied().for_each(&mut visit);
+        children.walk(&roots, until, visit);
+        self.spare_descriptor = sys::reserve_descriptors(1).unwrap_or_default();
+        found
     }
 }
 
+fn is_in(pid: Pid, group: Option<Pid>) -> bool {
+    group.is_some_and(|group| getpgid(Some(pid)) == Ok(group))
+}
+
 impl Tree for Job {
-    fn freeze(&mut self) {
-        self.signal(StopSignal(Some(SIGSTOP)));
+    fn freeze(&mut self, until: Option<Moment>) {
+        self.frozen = self.signal(SIGSTOP, until);
     }
 
     fn stop(&mut self, signal: StopSignal) {
-        self.signal(signal);
+        let signals: Vec<(Pid, i32)> =
+            self.frozen.iter().map(|&pid| (pid, signal.for_process(pid))).collect();
+        let group = self.live_group();
+        let is_uniform = signals.iter().all(|&(_, each)| each == signal.usual());
+        let whole = group.map(|group| Pid::from_raw(-group.as_raw()));
+        whole.iter().filter(|_| is_uniform).for_each(|&whole| sys::kill(whole, signal.usual()));
+        for (pid, signal) in signals {
+            if !(is_uniform && is_in(pid, group)) {
+                tree::send(pid, signal);
+            }
+        }
+        whole.iter().for_each(|&whole| sys::kill(whole, SIGCONT));
     }
 
     fn kill(&mut self) {
-        self.signal(StopSignal(Some(SIGKILL)));
+        self.signal(SIGKILL, None);
     }
 
     /// Every live descendant hangs from one of our children, so having none is the proof.
-    fn is_empty(&mut self) -> bool {
-        loop {
+    fn is_empty(&mut self, until: Option<Moment>) -> bool {
+        for reaped in 0.. {
             match sys::reap() {
                 Reaped::Child(pid, status) if Some(pid) == self.command => {
                     (self.command, self.status) = (None, Some(status));
                 }
+                Reaped::Child(..) if reaped >= REAPED_AT_LEAST && tree::is_late(until) => break,
                 Reaped::Child(..) => {}
-                Reaped::AllRunning if !self.unrelated.exist => return false,
+                Reaped::AllRunning if !self.unrelated.exist => break,
                 Reaped::AllRunning => {
-                    return self.members().is_empty()
-                        && !self.group.is_some_and(sys::has_child_in_group);
+                    return self.roots(&Children::new()).is_empty() && self.live_group().is_none();
                 }
                 Reaped::NoChildren => {
                     return sys::HAS_SUBREAPER
@@ -218,5 +244,6 @@ impl Tree for Job {
                 }
             }
         }
+        false
     }
 }

@@ -15,7 +15,6 @@ use super::command_line::{Input, program_name, shell_input, wraps};
 use super::script_tree::ScriptTree;
 use super::sockets::Root;
 use super::tree;
-use crate::model::time::Moment;
 use crate::sys::{self, Process};
 
 pub struct Script {
@@ -78,8 +77,7 @@ impl Script {
     }
 
     pub fn socket_root(&self) -> Option<Root> {
-        let started_at = Moment(self.process.started);
-        (!self.interactive).then_some(Root::Script { pid: self.process.pid, started_at })
+        (!self.interactive).then_some(Root::Script(self.process.pid))
     }
 }
 

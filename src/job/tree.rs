@@ -1,6 +1,6 @@
 //! Who descends from whom, and how to ask them to stop.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::iter;
 use std::time::Duration;
 
@@ -10,16 +10,18 @@ use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
 use crate::model::listing::Entry;
+use crate::model::time::Moment;
 use crate::sys::{self, Process};
 
-/// Processes that have to be gone before a lock is let go.
+/// Processes that have to be gone before a lock is let go. Looking through them takes as long as the
+/// job is big, so it ends at `until`, when there is a signal to send.
 pub trait Tree {
     /// Sends STOP to each of them.
-    fn freeze(&mut self);
-    /// Sends the stop signal to each of them, once.
+    fn freeze(&mut self, until: Option<Moment>);
+    /// Sends the stop signal to each that was frozen, once, and lets it run.
     fn stop(&mut self, signal: StopSignal);
     fn kill(&mut self);
-    fn is_empty(&mut self) -> bool;
+    fn is_empty(&mut self, until: Option<Moment>) -> bool;
 }
 
 /// What a job gets when pglock stops it: the signal of `--signal`, or else TERM.
@@ -34,16 +36,18 @@ impl StopSignal {
     /// pg_repack drops its trigger and its log table on INT, and on nothing else.
     pub fn for_process(self, pid: Pid) -> i32 {
         let is_repack = || sys::process_name(pid).is_some_and(|name| name == "pg_repack");
-        if self.0.is_none() && is_repack() { SIGINT } else { self.usual() }
+        if self.usual() == SIGTERM && is_repack() { SIGINT } else { self.usual() }
     }
 }
 
 impl Process {
     /// The process as /proc shows it, or else with nothing known but its pid.
     pub fn find(pid: Pid) -> Self {
-        let nobody = Pid::from_raw(0);
-        let hidden = Self { pid, parent: nobody, started: Duration::ZERO, ended: false };
-        sys::process(pid).unwrap_or(hidden)
+        sys::process(pid).unwrap_or(Self::unread(pid))
+    }
+
+    pub fn unread(pid: Pid) -> Self {
+        Self { pid, parent: Pid::from_raw(0), started: Duration::ZERO, ended: false }
     }
 
     pub fn is(self, other: Self) -> bool {
@@ -70,30 +74,59 @@ pub fn is_ancestor(holder: &Entry) -> bool {
     holder.identity().is_some_and(|who| {
         (inherited.is_some() && inherited == holder.backend)
             || (who.pid > 1
-                && sys::host_name().starts_with(who.host)
+                && who.is_on(&sys::host_name())
                 && ancestry(Pid::parent()).any(|it| it.pid.as_raw() as u32 == who.pid))
     })
 }
 
-/// `roots` and everything under them but us, parents first, so that a shell is signalled before it
-/// sees its child die and moves on to its next command.
-pub fn with_descendants(mut roots: Vec<Process>, all: &[Process]) -> Vec<Process> {
-    let mut visible = HashMap::<Pid, Vec<Process>>::new();
-    for process in all {
-        visible.entry(process.parent).or_default().push(*process);
+/// Finds a process's children, at a cost that does not grow with the host.
+pub struct Children {
+    /// All of /proc, on a kernel that keeps no lists of children.
+    by_parent: Option<HashMap<Pid, Vec<Pid>>>,
+}
+
+impl Children {
+    pub fn new() -> Self {
+        let by_parent = sys::children(Pid::this()).is_none().then(|| {
+            let mut by_parent = HashMap::<Pid, Vec<Pid>>::new();
+            for process in sys::processes().unwrap_or_default() {
+                by_parent.entry(process.parent).or_default().push(process.pid);
+            }
+            by_parent
+        });
+        Self { by_parent }
     }
-    let mut seen: HashSet<Pid> = roots.iter().map(|root| root.pid).chain([Pid::this()]).collect();
-    let mut next = 0;
-    while let Some(parent) = roots.get(next).map(|parent| parent.pid) {
-        roots
-            .extend(visible.remove(&parent).into_iter().flatten().filter(|it| seen.insert(it.pid)));
-        let others = sys::children(parent).into_iter().flatten().filter(|&pid| seen.insert(pid));
-        roots.extend(
-            others.map(|pid| Process { parent, ..Process::find(pid) }).filter(|it| !it.ended),
-        );
-        next += 1;
+
+    pub fn of(&self, parent: Pid) -> Vec<Pid> {
+        match &self.by_parent {
+            Some(by_parent) => by_parent.get(&parent).cloned(),
+            None => sys::children(parent),
+        }
+        .unwrap_or_default()
     }
-    roots
+
+    /// Visits everything under `roots` but us, each as soon as it is found. Parents come first, so that
+    /// a shell is signalled before it sees its child die and moves on to its next command.
+    pub fn walk(&self, roots: &[Pid], until: Option<Moment>, mut visit: impl FnMut(Pid)) {
+        let mut seen: HashSet<Pid> = roots.iter().copied().chain([Pid::this()]).collect();
+        let mut parents: VecDeque<Pid> = roots.iter().copied().collect();
+        while let Some(parent) = parents.pop_front() {
+            for child in self.of(parent).into_iter().filter(|&child| seen.insert(child)) {
+                if is_late(until) {
+                    return;
+                }
+                visit(child);
+                parents.push_back(child);
+            }
+            if is_late(until) {
+                return;
+            }
+        }
+    }
+}
+
+pub fn is_late(until: Option<Moment>) -> bool {
+    until.is_some_and(Moment::has_passed)
 }
 
 /// A stopped process acts on a signal only once it runs again. A negative pid is a process group.

@@ -229,20 +229,28 @@ impl Backend {
             "SET LOCAL statement_timeout = {}; {sql}",
             timeout.as_millis().max(1).next_multiple_of(100)
         );
-        let (answer, recovery) = match (self.in_transaction(), self.server.pooled) {
-            (true, _) => (
-                self.query(&format!(
-                    "SAVEPOINT guard; {sql}; SELECT pg_stat_clear_snapshot(); {undo}; RELEASE guard"
-                )),
-                Some("ROLLBACK TO guard; RELEASE guard"),
+        let in_transaction = self.in_transaction();
+        let answer = self.query(&match in_transaction {
+            true => format!(
+                "SAVEPOINT guard; {sql}; SELECT pg_stat_clear_snapshot(); {undo}; RELEASE guard"
             ),
-            (false, true) => (self.query(&sql), Some("ROLLBACK; SHOW port")),
-            (false, false) => (self.query(&sql), None),
-        };
-        if let (Err(DbError { is_rejection: true, .. }), Some(recovery)) = (&answer, recovery) {
-            self.send(recovery).map_err(|error| DbErrorKind::Unreachable.because(error))?;
+            false => sql,
+        });
+        match &answer {
+            Err(error) if error.is_rejection && in_transaction => self.leave_savepoint()?,
+            Err(error) if error.is_rejection && self.server.pooled => {
+                self.send("ROLLBACK; SHOW port")
+                    .map_err(|it| DbErrorKind::Unreachable.because(it))?;
+            }
+            _ => {}
         }
         answer
+    }
+
+    /// Undoes everything since `SAVEPOINT guard`, also after a rejection.
+    pub fn leave_savepoint(&mut self) -> Result<(), DbError> {
+        let undone = self.send("ROLLBACK TO guard; RELEASE guard");
+        undone.map(drop).map_err(|error| DbErrorKind::Unreachable.because(error))
     }
 
     /// [`Self::guarded`], with `None` for a rejection.

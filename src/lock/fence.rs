@@ -60,7 +60,7 @@ fn replicated_token(holder: &mut Backend, deadline: Moment) -> Result<Option<i64
         Ok(answer) => answer.get("token").map(Some),
         Err(_) if deadline.has_passed() => {
             let end = format!(
-                "SET LOCAL role = none; SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity({}) \
+                "SET LOCAL role = none; SELECT pg_cancel_backend(pid) FROM pg_stat_get_activity({}) \
                  WHERE wait_event = 'SyncRep' AND query LIKE '%pg_logical_emit_message(true, ''pglock''%'",
                 second.pid
             );

@@ -1,5 +1,7 @@
 //! What the monitor is told once the locks are held, and the run that has borrowed them all.
 
+use std::net::Ipv4Addr;
+
 use super::attempt::Attempt;
 use super::backend::Backend;
 use super::fence;
@@ -36,9 +38,11 @@ pub fn serve_borrowed(mut attempt: Attempt<'_>, mailbox: &Mailbox) -> Result<(),
 }
 
 pub fn grant(backend: &Backend, info: LockInfo, own: Option<OwnLock>) -> Box<Grant> {
+    let addresses = backend.connection.tcp_addresses();
     Box::new(Grant {
         location: backend.location().to_owned(),
         database: backend.server.database.clone(),
+        server: addresses.map_or(Ipv4Addr::LOCALHOST.into(), |(_, server)| server.ip()),
         info,
         own,
     })

@@ -208,8 +208,10 @@ impl<'a> Holder<'a> {
                     }
                     Command::Lock(LockCommand::EndEarlierSessions) => {
                         let Attempt { set, backend, .. } = &self.attempt;
+                        let tag =
+                            |&key| crate::model::session::lock_tag(key, &backend.server.database);
                         self.cleanup =
-                            Some(Cleanup::of_earlier_runs(&set.keys, &backend.server.database));
+                            Some(Cleanup::of_earlier_runs(set.keys.iter().map(tag).collect()));
                     }
                     Command::EndSessions(find) => {
                         self.cleanup = Some(Cleanup::of_job(find, self.attempt.keys[0]))

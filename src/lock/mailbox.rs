@@ -1,6 +1,7 @@
 //! What passes between the monitor and a lock worker, and the worker's end of that.
 
 use std::io::{Read, Write};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, TryRecvError};
@@ -46,6 +47,7 @@ pub struct Grant {
     /// The database and the host, for messages.
     pub location: String,
     pub database: String,
+    pub server: IpAddr,
     pub info: LockInfo,
     /// Absent when outer holders have everything.
     pub own: Option<OwnLock>,

@@ -2,7 +2,6 @@
 //! or picks an exit status.
 
 mod acquire;
-mod activity;
 mod attempt;
 mod backend;
 mod capacity;

@@ -185,15 +185,19 @@ impl<'a> Reclaim<'a> {
         });
         let sql = format!(
             "SET LOCAL role = none; \
-             SELECT {} AS found FROM pg_stat_get_activity(NULL) a \
+             SELECT pid AS found FROM pg_stat_get_activity(NULL) a \
              WHERE pid <> pg_backend_pid() AND application_name = {} AND ({}) \
                AND EXISTS (SELECT FROM {LOCKS} WHERE pid = a.pid AND locktype = 'advisory')",
-            if end { "pg_terminate_backend(pid)" } else { "true" },
             sql_literal(&self.request.application),
             sql::join(each, " OR ")
         );
-        Ok(backend
-            .optional(&sql, STATEMENT_TIMEOUT)?
-            .is_some_and(|answer| answer.text("found").is_some()))
+        let Some(answer) = backend.optional(&sql, STATEMENT_TIMEOUT)? else {
+            return Ok(false);
+        };
+        for row in answer.rows_with("found").filter(|_| end) {
+            let id = crate::model::session::BackendId { pid: row.get("found")?, started: None };
+            let _ = sessions::signal::terminate(backend, &id);
+        }
+        Ok(answer.text("found").is_some())
     }
 }

@@ -14,6 +14,8 @@ pub const THIS_DATABASE: &str =
     "database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 /// The server's clock, in seconds since 1970.
 pub const NOW: &str = "date_part('epoch', clock_timestamp())";
+/// The start of a backend in `pg_stat_get_activity`, in a form that no setting changes.
+pub const BACKEND_START: &str = "date_part('epoch', backend_start)::numeric";
 /// For a transaction that notifies. Its commit takes a lock that another client's commit may hold
 /// for as long as a synchronous standby is down, and a notification is not worth waiting for.
 pub const BEFORE_NOTIFYING: &str =

@@ -35,6 +35,11 @@ fn with_units(text: &str) -> Result<Duration> {
     Ok(if rest.is_empty() { duration } else { duration + with_units(rest)? })
 }
 
+/// Whether the text has the unit `M`, which is months and is mostly typed for minutes.
+pub fn has_capital_m(text: &str) -> bool {
+    text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M")
+}
+
 /// Shows a duration at a glance, in a form that [`parse`] reads.
 pub fn brief(duration: Duration) -> String {
     let (seconds, millis) = (duration.as_secs(), duration.as_millis());

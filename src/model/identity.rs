@@ -1,7 +1,7 @@
 //! How a pglock appears in `pg_stat_activity`, and how `--list` reads that back.
 
 use super::key::KeySpec;
-use super::text::{sql_literal, without_password};
+use super::text::{fit_host, sql_literal, without_password};
 
 /// The server keeps this much of an application name, and only printable ASCII.
 const MAX_NAME: usize = 63;
@@ -33,10 +33,17 @@ pub fn application(program: &str, host: &str, pid: u32, key: Option<&KeySpec>) -
     let room = room - key.len();
     let share = MAX_PROGRAM_BESIDE_LONG_HOST.min(room / 2);
     let program = word(program, room.saturating_sub(host.len()).max(share));
-    format!("pglock {program}@{}:{pid}{key}", word(host, room - program.len()))
+    let host = fit_host(&word(host, usize::MAX), room - program.len(), '~');
+    format!("pglock {program}@{host}:{pid}{key}")
 }
 
 impl<'a> Identity<'a> {
+    /// Our host may have lost its middle, or in an older pglock its end.
+    pub fn is_on(&self, host: &str) -> bool {
+        let (start, end) = self.host.split_once('~').unwrap_or((self.host, ""));
+        host.starts_with(start) && host.ends_with(end)
+    }
+
     pub fn parse(application: &'a str) -> Option<Self> {
         let rest = application.strip_prefix("pglock ")?;
         let (who, key_name) = rest.split_once(' ').unwrap_or((rest, ""));

@@ -62,6 +62,9 @@ pub enum Notice {
         signal: i32,
     },
     MaxRuntimeReached(Duration),
+    StillRunning {
+        signal: i32,
+    },
     SurvivesKill,
     JobStopped,
 
@@ -74,7 +77,13 @@ pub enum Notice {
         backends: Vec<i32>,
         earlier: bool,
     },
-    SessionsUnidentified,
+    SessionsLinger {
+        backends: Vec<i32>,
+        earlier: bool,
+    },
+    SessionsUnidentified {
+        tagged: bool,
+    },
     SessionsAbandoned,
 
     Released,

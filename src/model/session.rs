@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 
 use super::key::{Key, sha256_prefix};
-use super::time::Moment;
 
 /// The server keeps this much of an application name.
 const MAX_NAME: usize = 63;
@@ -11,23 +10,42 @@ const MAX_NAME: usize = 63;
 #[derive(Clone, Debug, Default)]
 pub struct JobSessions {
     pub sockets: Vec<JobSocket>,
+    /// Whether the job may have had others, which could not be read.
+    pub has_unread: bool,
     /// The run's tag, under `--tag-sessions`.
     pub tag: Option<String>,
 }
 
-/// A socket that one of the job's processes had open.
+/// A socket that one of the job's processes had open, and that nobody has open now.
 #[derive(Clone, Debug)]
 pub struct JobSocket {
     pub address: SocketAddress,
-    /// No session older than this is the job's, even if the job inherited its socket.
-    pub job_started_at: Moment,
-    pub last_seen_at: Moment,
+    pub process: i32,
+    /// False if it could as well lead to another service.
+    pub is_likely: bool,
     /// Whether it was still open in the last moments of the job.
     pub recent: bool,
+    /// Whether another client connects from the same address and port, to another address.
+    pub is_ambiguous: bool,
     /// Whether it leads straight to the lock's server, whose processes are visible.
     pub is_traceable: bool,
     /// The backend at the other end, if it is traceable and the backend is still there.
     pub backend: Option<i32>,
+}
+
+impl JobSocket {
+    pub fn new(address: SocketAddress, process: i32, is_likely: bool) -> Self {
+        let [recent, is_ambiguous, is_traceable] = [false; 3];
+        Self { address, process, is_likely, recent, is_ambiguous, is_traceable, backend: None }
+    }
+}
+
+/// One backend, and no later one with its pid. The start is the server's own text, and is only ever
+/// compared for equality, since clocks step. The server hides it for another role.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BackendId {
+    pub pid: i32,
+    pub started: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

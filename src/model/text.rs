@@ -54,6 +54,18 @@ pub fn fit(text: &str, width: usize) -> String {
     kept.chain(['…']).collect()
 }
 
+/// Cuts the middle out of a host name. Its start tells machines apart, and its end pods.
+pub fn fit_host(host: &str, width: usize, mark: char) -> String {
+    let characters: Vec<char> = host.chars().collect();
+    if characters.len() <= width {
+        return host.to_owned();
+    }
+    let kept = width.saturating_sub(1);
+    let (start, end) =
+        (&characters[..kept / 2], &characters[characters.len() - kept.div_ceil(2)..]);
+    start.iter().chain([&mark]).chain(end).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

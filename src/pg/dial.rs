@@ -18,6 +18,10 @@ use super::tls_stream::Handshake;
 use super::{Connection, DbError, DbErrorKind, Endpoint, passfile};
 use crate::model::notice::{Notice, Notify};
 use crate::model::time::Moment;
+use crate::sys;
+
+const STATIC_LOOKUP: &str =
+    "; this static build looks only in /etc/hosts and DNS, so list the name there or give hostaddr";
 
 #[derive(Clone, Copy)]
 pub struct Dial<'a> {
@@ -56,7 +60,8 @@ impl<'a> Dial<'a> {
                 settings.tls.warm_up();
             }
             let routes = routes(host).unwrap_or_else(|error| {
-                complaints.push(format!("{host}: {error}"));
+                let limit = if sys::IS_STATIC { STATIC_LOOKUP } else { "" };
+                complaints.push(format!("{host}: {error}{limit}"));
                 vec![]
             });
             for route in routes {
@@ -204,6 +209,9 @@ fn advise(error: DbError, password: Option<&[u8]>) -> DbError {
         }
         _ if error.is(&SqlState::INVALID_CATALOG_NAME) => {
             "to guard a database that may not exist, lock in another with --lock-db"
+        }
+        _ if error.text.contains(&format!("(os error {})", libc::EAFNOSUPPORT)) => {
+            "a sandbox may forbid this kind of socket, as RestrictAddressFamilies does"
         }
         _ if error.text.contains("(os error") => {
             "check the host and port, and that the server is up"

@@ -15,6 +15,7 @@ use super::PasswordCommand;
 use super::parameters::Parameters;
 use super::sources::{self, Flags, IgnoredUrl};
 use super::tls::Tls;
+use crate::sys;
 
 /// Packages of libpq have the first built in, and builds from source the second.
 const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
@@ -64,7 +65,11 @@ impl Settings {
         let user = match text("user") {
             Some(user) => user,
             None => {
-                user_name(Uid::effective()).context("this uid has no name; give one with -U")?
+                let uid = Uid::effective();
+                user_name(uid).with_context(|| {
+                    let place = if sys::IS_STATIC { " in /etc/passwd" } else { "" };
+                    format!("uid {uid} has no name{place}; give one with -U")
+                })?
             }
         };
         let seconds: i32 = (given.word("connect_timeout").unwrap_or("10").parse().ok())

@@ -8,7 +8,7 @@ use unicode_width::UnicodeWidthStr;
 use crate::model::duration::brief;
 use crate::model::key::derived::LockMode;
 use crate::model::listing::{Entry, State};
-use crate::model::text::{fit, is_control, printable};
+use crate::model::text::{fit, fit_host, is_control, printable};
 
 const HEADINGS: [&str; 11] = [
     "DATABASE", "KEY", "MODE", "STATE", "HOST", "PROGRAM", "PID", "USER", "BACKEND", "AGE",
@@ -128,8 +128,9 @@ pub fn table(entries: &[Entry], with_database: bool) -> String {
     }
 
     let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(&widths).map(|(cell, &width)| {
-            let cell = fit(cell, width);
+        let cells = row.iter().zip(&widths).zip(headings).map(|((cell, &width), &heading)| {
+            let cell =
+                if heading == "HOST" { fit_host(cell, width, '…') } else { fit(cell, width) };
             let padding = " ".repeat(width + gap - cell.width().min(width));
             cell + &padding
         });

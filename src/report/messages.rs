@@ -131,6 +131,7 @@ fn words(subject: &Subject, notice: &Notice) -> (Level, String) {
     use Level::{Error, Step, Warning};
     let (lock, lease) = (subject.lock(), &subject.lease);
     let whose = |earlier: &bool| if *earlier { "an earlier run" } else { "the job" };
+    let list = |pids: &[i32]| pids.iter().map(i32::to_string).collect::<Vec<_>>().join(", ");
     match notice {
         Notice::Connected { location } => (Step, connected(location)),
         Notice::PasswordFileIgnored(file) => (Warning, password_file_ignored(file)),
@@ -201,6 +202,15 @@ fn words(subject: &Subject, notice: &Notice) -> (Level, String) {
             (Error, format!("giving up {lock} on {}; {}", signal::name(*signal), subject.consequence()))
         }
         Notice::MaxRuntimeReached(limit) => (Error, format!("--max-runtime of {} is up; stopping the job", brief(*limit))),
+        Notice::StillRunning { signal } => (
+            Warning,
+            format!(
+                "{} still runs {} after {}, and keeps the lock; with --signal TERM, a TERM to pglock stops the whole job",
+                subject.program,
+                brief(lease.kill_after),
+                signal::name(*signal)
+            ),
+        ),
         Notice::SurvivesKill => {
             (Error, "part of the job survives KILL (another user's process?); waiting for it".into())
         }
@@ -217,10 +227,25 @@ fn words(subject: &Subject, notice: &Notice) -> (Level, String) {
                 "this role may not end the sessions that {} left (backend {}); keeping the lock \
                  until they end, or until a signal",
                 whose(earlier),
-                backends.iter().map(i32::to_string).collect::<Vec<_>>().join(", ")
+                list(backends)
             ),
         ),
-        Notice::SessionsUnidentified => (
+        Notice::SessionsLinger { backends, earlier } => (
+            Error,
+            format!(
+                "the sessions that {} left (backend {}) were terminated and are still there; keeping \
+                 the lock until they end, or until a signal",
+                whose(earlier),
+                list(backends)
+            ),
+        ),
+        Notice::SessionsUnidentified { tagged: true } => (
+            Warning,
+            "the job's SQL may still run: not all of its connections were seen with its tag; a program \
+             that names itself must include $PGLOCK_TAG, and sudo must keep PGAPPNAME"
+                .into(),
+        ),
+        Notice::SessionsUnidentified { tagged: false } => (
             Warning,
             "the job's SQL may still run: its sessions on the server cannot be identified; use --tag-sessions".into(),
         ),

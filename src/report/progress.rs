@@ -101,7 +101,7 @@ impl ProgressLine {
         if is_ancestor && !std::mem::replace(&mut self.told_of_ancestor, true) {
             super::error(format_args!(
                 "{sentence}; this command runs under that pglock but cannot reach it, as from \
-                 another pid or network namespace, and so waits for it to end"
+                 another pid or network namespace or without AF_UNIX, and so waits for it to end"
             ));
             self.told_of_wait = true;
         }

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::io::ErrorKind;
+use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::process::ExitStatus;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use nix::unistd::{Pid, setpgid, setsid};
 
 use super::plan::{Command, Plan};
 use crate::job::dead_man_switch::DeadManSwitch;
+use crate::job::missing;
 use crate::job::process::{Job, ProcessGroupPolicy};
 use crate::job::script::{self, Script, Stderr};
 use crate::job::script_tree::ScriptTree;
@@ -26,12 +28,14 @@ use crate::model::time::{Moment, WaitPolicy};
 use crate::report;
 
 /// How long a frozen job may wait for its sockets to be read, which usually takes a millisecond.
-pub const READ_BEFORE_SIGNAL: Duration = Duration::from_millis(500);
+pub const READ_BEFORE_SIGNAL: Duration = Duration::from_secs(2);
 const READ_BEFORE_KILL: Duration = Duration::from_millis(100);
 
 pub struct JobHandle<'a> {
     processes: Processes<'a>,
     pub sockets: Option<SocketWatch>,
+    /// The stop signal of a job that is still frozen, and how much of the lease it takes to send it.
+    unsent: Option<(StopSignal, Duration)>,
     is_empty: bool,
     was_killed: bool,
 }
@@ -76,54 +80,63 @@ impl<'a> JobHandle<'a> {
         inherited: &Inherited,
         switch: &DeadManSwitch,
     ) -> Result<Self, Failure> {
-        let root = Root::Children { spared: Vec::new(), started_at: Moment::now() };
         let program = command.argv[0].display();
         let job = Job::spawn(&command.argv, variables, group, inherited, switch);
         leave_callers_group(plan.request.wait);
         let job = job.map_err(|error| {
-            let failure = if error.kind() == ErrorKind::NotFound {
-                Failure::NotFound
-            } else {
-                Failure::CannotRun
-            };
-            failed(failure, format!("cannot run {program}: {error}"))
+            if error.kind() != ErrorKind::NotFound {
+                return failed(Failure::CannotRun, format!("cannot run {program}: {error}"));
+            }
+            let cause =
+                missing::cause(&command.argv[0]).unwrap_or_else(|| match command.in_shell {
+                    true => "-c needs this shell, which does not exist; give the command after --"
+                        .into(),
+                    false => error.to_string(),
+                });
+            failed(Failure::NotFound, format!("cannot run {program}: {cause}"))
         })?;
         report::step(format_args!("started {program}"));
-        Ok(Self::new(plan, Processes::Command(job), Some(root)))
+        Ok(Self::new(Processes::Command(job)))
     }
 
-    pub fn follow(
-        plan: &Plan,
-        script: &'a Script,
-        switch: &DeadManSwitch,
-    ) -> Result<Self, Failure> {
+    pub fn follow(script: &'a Script, switch: &DeadManSwitch) -> Result<Self, Failure> {
         let stderr = script::detach().map_err(|error| {
             failed(Failure::Internal, format!("cannot detach from the script: {error}"))
         })?;
         switch.aim_at((!script.interactive).then_some(script.process.pid));
-        Ok(Self::new(plan, Processes::Script { script, stderr, tree: None }, script.socket_root()))
+        Ok(Self::new(Processes::Script { script, stderr, tree: None }))
     }
 
-    fn new(plan: &Plan, processes: Processes<'a>, root: Option<Root>) -> Self {
-        let sockets = root.map(|root| SocketWatch::new(root, plan.request.settings.ports()));
-        Self { processes, sockets, is_empty: false, was_killed: false }
+    fn new(processes: Processes<'a>) -> Self {
+        Self { processes, sockets: None, unsent: None, is_empty: false, was_killed: false }
     }
 
-    pub fn poll(&mut self) -> Changes {
+    pub fn watch_sockets(&mut self, ports: Vec<u16>, server: IpAddr) {
+        let root = match &self.processes {
+            Processes::Command(_) => Some(Root::Children { spared: Vec::new() }),
+            Processes::Script { script, .. } => script.socket_root(),
+        };
+        self.sockets = root.map(|root| SocketWatch::new(root, ports, Some(server)));
+    }
+
+    pub fn poll(&mut self, kill_deadline: Option<Moment>) -> Changes {
+        self.send_stop_signal(kill_deadline);
+        let until = kill_deadline.filter(|_| !self.was_killed);
         let (is_empty, exited) = match &mut self.processes {
             _ if self.is_empty => (true, None),
-            Processes::Command(job) => (job.is_empty(), job.take_status()),
-            Processes::Script { tree, .. } => (tree.as_mut().is_some_and(Tree::is_empty), None),
+            Processes::Command(job) => (job.is_empty(until), job.take_status()),
+            Processes::Script { tree, .. } => {
+                (tree.as_mut().is_some_and(|it| it.is_empty(until)), None)
+            }
         };
         let emptied = is_empty && !std::mem::replace(&mut self.is_empty, is_empty);
         Changes { exited, emptied }
     }
 
-    /// A signal may close the job's sockets, so they are read first, but not past `kill_deadline`.
-    /// The job is frozen meanwhile, or it could open another before the signal arrives.
-    fn read_sockets(&mut self, timeout: Duration, kill_deadline: Option<Moment>) {
-        let timeout = Moment::after(timeout).capped(kill_deadline).remaining();
-        self.sockets.iter_mut().for_each(|sockets| sockets.read_now(timeout));
+    /// A signal may close the job's sockets, so they are read first. The job is frozen meanwhile, or
+    /// it could open another before the signal arrives.
+    fn read_sockets(&mut self, until: Moment) {
+        self.sockets.iter_mut().for_each(|sockets| sockets.read_now(until));
     }
 
     pub fn forward(&self, signal: i32, stop_signal: StopSignal) {
@@ -132,14 +145,10 @@ impl<'a> JobHandle<'a> {
         }
     }
 
-    pub fn ask_to_end(
-        &mut self,
-        signal: i32,
-        stop_signal: StopSignal,
-        kill_deadline: Option<Moment>,
-    ) {
+    /// `deadline` is the next that the monitor has to meet.
+    pub fn ask_to_end(&mut self, signal: i32, stop_signal: StopSignal, deadline: Option<Moment>) {
         self.forward(SIGSTOP, stop_signal);
-        self.read_sockets(READ_BEFORE_SIGNAL, kill_deadline);
+        self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(deadline));
         self.forward(signal, stop_signal);
         self.forward(SIGCONT, stop_signal);
     }
@@ -153,17 +162,30 @@ impl<'a> JobHandle<'a> {
         if let Processes::Script { script, tree, .. } = &mut self.processes {
             *tree = Some(script.tree(nested_clients.into_iter()));
         }
-        self.tree().into_iter().for_each(Tree::freeze);
-        self.read_sockets(READ_BEFORE_SIGNAL, kill_deadline);
-        self.tree().into_iter().for_each(|tree| tree.stop(signal));
+        let began = Moment::now();
+        self.tree().into_iter().for_each(|tree| tree.freeze(kill_deadline));
+        self.unsent = Some((signal, 3 * began.elapsed()));
+        self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(kill_deadline));
+        self.send_stop_signal(kill_deadline);
+    }
+
+    /// Waking a big job and freezing it again takes longer than the first freeze did. If the lease
+    /// leaves no time for that, the job stays frozen until a heartbeat is answered or KILL is due.
+    fn send_stop_signal(&mut self, kill_deadline: Option<Moment>) {
+        let has_time = |(_, needed): &mut (StopSignal, Duration)| {
+            kill_deadline.is_none_or(|deadline| deadline.remaining() > *needed)
+        };
+        if let Some((signal, _)) = self.unsent.take_if(has_time) {
+            self.tree().into_iter().for_each(|tree| tree.stop(signal));
+        }
     }
 
     pub fn kill(&mut self, kill_deadline: Option<Moment>) {
-        if !std::mem::replace(&mut self.was_killed, true)
-            && !kill_deadline.is_some_and(Moment::has_passed)
-        {
-            self.tree().into_iter().for_each(Tree::freeze);
-            self.read_sockets(READ_BEFORE_KILL, kill_deadline);
+        let is_first = !std::mem::replace(&mut self.was_killed, true);
+        let until = Moment::after(READ_BEFORE_KILL).capped(kill_deadline);
+        if self.unsent.take().is_none() && is_first && !until.has_passed() {
+            self.tree().into_iter().for_each(|tree| tree.freeze(Some(until)));
+            self.read_sockets(until);
         }
         self.tree().into_iter().for_each(Tree::kill);
     }
@@ -208,9 +230,7 @@ pub fn session_finder(
         return None;
     }
     Some(Box::new(move |own_socket: BorrowedFd<'_>, own_backend, key, database: &str| {
-        JobSessions {
-            sockets: sockets.resolve(own_socket, own_backend),
-            tag: tag.as_ref().map(|tag| tag(key, database)),
-        }
+        let tag = tag.as_ref().map(|tag| tag(key, database));
+        JobSessions { tag, ..sockets.trace(own_socket, own_backend) }
     }))
 }

@@ -29,8 +29,8 @@ pub use plan::{Command, Plan, Work};
 pub fn run(plan: &Plan, single_threaded: SingleThreaded) -> Result<ExitStatus> {
     let inherited = Inherited::block().context("cannot block signals")?;
     let unrelated = job::process::inherited_children();
-    let switch = DeadManSwitch::new().context("cannot make a socket pair")?;
-    let (to_monitor, to_parent) = Channel::pair().context("cannot make a socket pair")?;
+    let switch = DeadManSwitch::new().context(job::NO_UNIX_SOCKET)?;
+    let (to_monitor, to_parent) = Channel::pair().context(job::NO_UNIX_SOCKET)?;
     sys::become_subreaper().context(job::NO_SUBREAPER)?;
     if let Some(monitor) = single_threaded.fork().context("cannot start the monitor process")? {
         drop(to_parent);

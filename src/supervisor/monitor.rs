@@ -167,7 +167,7 @@ impl<'a> Monitor<'a> {
         }
         if let Some(job) = &mut self.job {
             job.sockets.iter_mut().for_each(job::sockets::SocketWatch::start_if_due);
-            let changes = job.poll();
+            let changes = job.poll(self.machine.kill_deadline());
             self.pending.extend(changes.exited.map(Event::CommandExited));
             self.pending.extend(changes.emptied.then_some(Event::TreeEmpty));
         }
@@ -272,7 +272,7 @@ impl<'a> Monitor<'a> {
             }
             (Action::Forward(signal), Some(job)) => job.forward(signal, self.plan.stop_signal),
             (Action::AskToEnd(signal), Some(job)) => {
-                job.ask_to_end(signal, self.plan.stop_signal, kill_deadline)
+                job.ask_to_end(signal, self.plan.stop_signal, self.machine.lock_deadline())
             }
             (Action::StopTree, Some(job)) => {
                 let clients = self.control.iter().flat_map(ControlSocket::clients).collect();
@@ -346,7 +346,7 @@ impl<'a> Monitor<'a> {
         self.record.iter_mut().for_each(Record::job_started);
         match &plan.work {
             Work::Script(script) => {
-                self.job = Some(JobHandle::follow(plan, script, self.switch)?);
+                self.job = Some(JobHandle::follow(script, self.switch)?);
                 self.parent.iter().for_each(|parent| parent.send(Message::Holding));
             }
             Work::Command(command) => {
@@ -364,6 +364,9 @@ impl<'a> Monitor<'a> {
                     self.switch,
                 )?);
             }
+        }
+        if let (Some(job), Some(grant)) = (&mut self.job, self.lock.grant()) {
+            job.watch_sockets(plan.request.settings.ports(), grant.server);
         }
         Ok(())
     }

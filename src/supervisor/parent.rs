@@ -36,7 +36,6 @@ pub struct Parent<'a> {
 
 impl Parent<'_> {
     pub fn run(self, single_threaded: SingleThreaded) -> Result<ExitStatus> {
-        let started_at = Moment::now();
         let mut signals = Signals::catch_all().context("cannot catch signals")?;
         // Reading the arguments took memory that would stay ours for as long as the job runs.
         sys::trim_heap();
@@ -72,7 +71,7 @@ impl Parent<'_> {
             }
         }
         single_threaded.allow_threads();
-        Ok(self.clean_up(detached, started_at))
+        Ok(self.clean_up(detached))
     }
 
     fn relay(&self, signals: &mut Signals) {
@@ -90,7 +89,7 @@ impl Parent<'_> {
 
     /// The dead-man switch keeps the connection open, but nobody sends heartbeats, and the lease may
     /// have almost run out. So there is no time for TERM.
-    fn clean_up(self, detached: Option<Stderr>, started_at: Moment) -> ExitStatus {
+    fn clean_up(self, detached: Option<Stderr>) -> ExitStatus {
         let (mut tree, root): (Box<dyn Tree>, _) = match (&self.plan.work, detached) {
             (Work::Script(script), Some(stderr)) => {
                 script.borrow_stderr(stderr);
@@ -99,16 +98,16 @@ impl Parent<'_> {
             _ => {
                 let spared = self.unrelated.pids();
                 let job = Job::orphaned(self.switch.target(), self.unrelated);
-                (Box::new(job), Some(Root::Children { spared, started_at }))
+                (Box::new(job), Some(Root::Children { spared }))
             }
         };
         // A frozen job does no more than a dead one, and its sockets can still be read.
-        tree.freeze();
+        tree.freeze(None);
         let request = &self.plan.request;
-        let mut sockets = root.map(|root| SocketWatch::new(root, request.settings.ports()));
-        sockets.iter_mut().for_each(|sockets| sockets.read_now(READ_BEFORE_SIGNAL));
+        let mut sockets = root.map(|root| SocketWatch::new(root, request.settings.ports(), None));
+        sockets.iter_mut().for_each(|sockets| sockets.read_now(Moment::after(READ_BEFORE_SIGNAL)));
         let mut pause = Duration::from_millis(1);
-        while !tree.is_empty() {
+        while !tree.is_empty(None) {
             tree.kill();
             std::thread::sleep(pause);
             pause = (pause * 2).min(Duration::from_secs(1));

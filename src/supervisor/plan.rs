@@ -36,6 +36,8 @@ pub enum Work {
 
 pub struct Command {
     pub argv: Vec<OsString>,
+    /// Whether `argv` is the shell for `-c`.
+    pub in_shell: bool,
     pub wait_all: bool,
     pub max_runtime: Option<Duration>,
 }

@@ -1,5 +1,6 @@
 //! What macOS can do of `linux/`. With no list of descendants, callers use the process group.
 
+use std::collections::HashMap;
 use std::ffi::{CStr, OsString};
 use std::io;
 use std::mem::MaybeUninit;
@@ -23,6 +24,10 @@ pub const HAS_SUBREAPER: bool = false;
 pub const TCP_KEEPALIVE_IDLE: i32 = libc::TCP_KEEPALIVE;
 /// Where the system's root certificates are, which openssl-probe does not know.
 pub const ROOT_BUNDLES: [&str; 1] = ["/etc/ssl/cert.pem"];
+
+pub const IS_STATIC: bool = false;
+
+pub fn use_built_in_name_services() {}
 
 pub fn extra_signals() -> impl Iterator<Item = i32> {
     [libc::SIGINFO].into_iter()
@@ -172,14 +177,22 @@ pub fn process_name(pid: Pid) -> Option<String> {
     Some(CStr::from_bytes_until_nul(&name).ok()?.to_string_lossy().into_owned())
 }
 
-pub fn process_sockets(_pid: Pid) -> Vec<u64> {
-    Vec::new()
+pub fn process_sockets(_pid: Pid) -> Option<Vec<u64>> {
+    None
 }
 
-pub fn tcp_sockets() -> Vec<TcpSocket> {
-    Vec::new()
+pub fn shares_our_network(_pid: Pid) -> bool {
+    true
 }
 
-pub fn unix_socket(_inode: u64) -> Option<UnixSocket> {
+pub fn process_text(_pid: Pid, _name: &str) -> Option<String> {
+    None
+}
+
+pub fn tcp_sockets() -> Option<HashMap<u64, TcpSocket>> {
+    None
+}
+
+pub fn unix_sockets() -> Option<HashMap<u64, UnixSocket>> {
     None
 }

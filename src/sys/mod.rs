@@ -22,7 +22,7 @@ pub use signals::*;
 pub use threads::*;
 pub use tls::*;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Process {
     pub pid: Pid,
     pub parent: Pid,
@@ -38,7 +38,6 @@ pub struct Peer {
 }
 
 pub struct TcpSocket {
-    pub inode: u64,
     pub local: SocketAddr,
     pub peer: SocketAddr,
 }

@@ -66,3 +66,13 @@ pub fn restore_child_signal() {
     // SAFETY: the default disposition runs no code of ours.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
 }
+
+/// Has a write past `ulimit -f` fail, where it would kill us. Exec undoes a handler, so a command
+/// gets the disposition that we were given.
+pub fn survive_file_size_limit() {
+    extern "C" fn do_nothing(_signal: i32) {}
+    if !was_ignored(libc::SIGXFSZ) {
+        // SAFETY: the handler does nothing.
+        unsafe { libc::signal(libc::SIGXFSZ, do_nothing as *const () as libc::sighandler_t) };
+    }
+}

@@ -117,6 +117,12 @@ impl Output {
     }
 
     #[track_caller]
+    pub fn never_says(self, text: &str) -> Self {
+        assert!(!self.stderr.contains(text), "'{text}' in {self:?}");
+        self
+    }
+
+    #[track_caller]
     pub fn is_silent(&self) {
         assert!(self.stdout.is_empty() && self.stderr.is_empty(), "{self:?}");
     }

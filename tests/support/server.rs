@@ -58,6 +58,23 @@ impl Server {
         server
     }
 
+    /// One whose clock [`Self::set_clock`] can step.
+    pub fn with_false_clock() -> Self {
+        let server = Self::unstarted("");
+        server.set_clock(0.0);
+        server.as_owner(
+            "LD_PRELOAD=$(faketime -f +0 printenv LD_PRELOAD) FAKETIME_TIMESTAMP_FILE=$PWD/clock \
+             FAKETIME_NO_CACHE=1 FAKETIME_DONT_FAKE_MONOTONIC=1 pg_ctl start -w -D data -l server.log",
+        );
+        server
+    }
+
+    /// Seconds ahead of ours.
+    pub fn set_clock(&self, offset: f64) {
+        self.write("clock.new", &format!("{offset:+}\n"));
+        std::fs::rename(self.dir.join("clock.new"), self.dir.join("clock")).unwrap();
+    }
+
     /// On whichever installation has the extension.
     pub fn with_repack() -> Self {
         let server = Self::initialised(find_programs(&["--repack"]));

@@ -14,8 +14,9 @@ const SYNC_TIMEOUT: Duration = Duration::from_secs(1);
 /// How often to look at a tree that is being stopped. Not all of it is our children.
 const STOP_POLL: Duration = Duration::from_millis(10);
 const KILL_WARNING_AFTER: Duration = Duration::from_secs(5);
-/// How long the job's sessions are worth waiting for with no lock, or after a further signal.
-const SESSIONS_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long the job's sessions are worth waiting for with no lock and no answer from the server, or
+/// after a further signal.
+const SESSIONS_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Job {
@@ -142,6 +143,10 @@ impl Machine {
         } else if let Some(end) = self.runtime_deadline(started_at).filter(|end| *end <= now) {
             self.report(Notice::MaxRuntimeReached(end.since(started_at)));
             self.stop(now, Outcome::TimedOut);
+        } else if self.run.remind_at.take_if(|moment| *moment <= now).is_some()
+            && let Some(signal) = self.shutdown
+        {
+            self.report(Notice::StillRunning { signal });
         }
     }
 
@@ -294,9 +299,10 @@ impl Machine {
     pub(super) fn job_deadline(&self) -> Option<Moment> {
         match self.job {
             Job::Exited { sync: Sync::Until(until), .. } => Some(until),
-            Job::Running { started_at, .. } | Job::Exited { started_at, .. } => {
-                self.runtime_deadline(started_at)
+            Job::Running { started_at, .. } => {
+                self.runtime_deadline(started_at).into_iter().chain(self.run.remind_at).min()
             }
+            Job::Exited { started_at, .. } => self.runtime_deadline(started_at),
             Job::Stopping(stopping) => Some(stopping.next_poll),
             Job::EndingSessions(sessions) => {
                 // While the lease is good, it is what bounds a silence.

@@ -348,7 +348,7 @@ impl Machine {
         }
     }
 
-    pub(super) fn lock_deadline(&self) -> Option<Moment> {
+    pub fn lock_deadline(&self) -> Option<Moment> {
         [self.step_deadline(), self.silence_deadline(), self.term_deadline()]
             .into_iter()
             .flatten()

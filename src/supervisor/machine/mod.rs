@@ -127,6 +127,8 @@ struct Run {
     /// Whether the job started, which proves that every earlier job is gone.
     started: bool,
     earlier_sessions: bool,
+    /// When to say that the command has outlasted a request to end.
+    remind_at: Option<Moment>,
     tree_empty: bool,
     nested_clients: bool,
     unlock_requested: bool,
@@ -160,7 +162,8 @@ impl Machine {
             Event::ParentDied => self.on_parent_died(now),
             Event::ParentInSync => self.on_parent_in_sync(),
             Event::StartFailed(failure) => {
-                self.run.outcome = Some(Outcome::Failed(failure));
+                // A host that cannot run the command must not keep the others out with --min-hold.
+                (self.run.outcome, self.run.taken_at) = (Some(Outcome::Failed(failure)), None);
                 self.end_job();
             }
             Event::CommandExited(status) => self.on_command_exited(status),

@@ -59,8 +59,9 @@ impl Machine {
 
     fn signal_command(&mut self, now: Moment, signal: Received, in_sync: bool) {
         let asks_to_end = self.asks_to_end(signal);
-        if asks_to_end {
-            self.shutdown.get_or_insert(signal.number);
+        if asks_to_end && self.shutdown.is_none() {
+            self.shutdown = Some(signal.number);
+            self.run.remind_at = Some(now + self.policy.lease.kill_after);
         }
         if asks_to_end && signal.number == SIGTERM && self.policy.stop_signal.is_some() {
             return self.stop(now, Outcome::Stopped(ExitStatus::from_raw(SIGTERM)));

@@ -24,6 +24,24 @@ pub const HAS_SUBREAPER: bool = true;
 /// Where the system's root certificates may be, beside the places that openssl-probe knows.
 pub const ROOT_BUNDLES: [&str; 0] = [];
 
+/// Whether glibc is linked in. It would still load the host's name service modules, and crash in them.
+pub const IS_STATIC: bool = cfg!(all(target_env = "gnu", target_feature = "crt-static"));
+
+/// Has a static glibc look names up only in the ways that it has built in.
+pub fn use_built_in_name_services() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    for (database, services) in [(c"hosts", c"files dns"), (c"passwd", c"files")] {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(
+                database: *const libc::c_char,
+                to: *const libc::c_char,
+            ) -> i32;
+        }
+        // SAFETY: nss.h declares it so, and both strings end in NUL.
+        unsafe { __nss_configure_lookup(database.as_ptr(), services.as_ptr()) };
+    }
+}
+
 /// Makes orphaned descendants our children, so that none can slip out of the tree.
 pub fn become_subreaper() -> nix::Result<()> {
     nix::sys::prctl::set_child_subreaper(true)

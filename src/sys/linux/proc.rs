@@ -2,8 +2,9 @@
 //! namespace's, it may hide a process, and we may be out of descriptors.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -62,19 +63,35 @@ pub fn process_name(pid: Pid) -> Option<String> {
     Some(fs::read_to_string(process_file(pid, "comm")?).ok()?.trim_end().to_owned())
 }
 
-/// The inodes of the sockets that the process has open.
-pub fn process_sockets(pid: Pid) -> Vec<u64> {
-    let inode = |fd| {
-        let target = fs::read_link(process_file(pid, &format!("fd/{fd}"))?).ok()?;
-        target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
-    };
-    let descriptors = process_file(pid, "fd").and_then(numbers_in).unwrap_or_default();
-    descriptors.into_iter().filter_map(inode).collect()
+/// The inodes of the sockets that the process has open, unless we may not see them.
+pub fn process_sockets(pid: Pid) -> Option<Vec<u64>> {
+    let (directory, mut inodes) = (process_file(pid, "fd")?, Vec::new());
+    for fd in numbers_in(directory.clone())? {
+        match fs::read_link(directory.join(fd.to_string())) {
+            Ok(target) => inodes.extend(socket_inode(&target)),
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(_) => return None,
+        }
+    }
+    Some(inodes)
+}
+
+fn socket_inode(target: &Path) -> Option<u64> {
+    target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+}
+
+pub fn shares_our_network(pid: Pid) -> bool {
+    let namespace = |pid| fs::read_link(process_file(pid, "ns/net")?).ok();
+    namespace(pid) == namespace(Pid::this())
+}
+
+/// The text of one of the process's files, such as `environ` or `maps`.
+pub fn process_text(pid: Pid, name: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(process_file(pid, name)?).ok()?).into_owned())
 }
 
 pub fn arguments(pid: Pid) -> Option<Vec<String>> {
-    let line = fs::read(process_file(pid, "cmdline")?).ok()?;
-    Some(String::from_utf8_lossy(&line).split_terminator('\0').map(str::to_owned).collect())
+    Some(process_text(pid, "cmdline")?.split_terminator('\0').map(str::to_owned).collect())
 }
 
 pub fn process_owner(pid: Pid) -> Option<u32> {

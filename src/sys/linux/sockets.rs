@@ -1,5 +1,6 @@
 //! Sockets: our own, and what the kernel tells of other processes'.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
@@ -14,7 +15,7 @@ use nix::sys::socket::{
 };
 use nix::unistd::Pid;
 
-use crate::sys::{Peer, TcpSocket, UnixSocket, set_socket_option};
+use crate::sys::{Peer, TcpSocket, UnixSocket, process_text, set_socket_option};
 
 pub const TCP_KEEPALIVE_IDLE: i32 = libc::TCP_KEEPIDLE;
 
@@ -45,16 +46,17 @@ pub fn control_address(name: &str) -> nix::Result<UnixAddr> {
     UnixAddr::new_abstract(format!("pglock {} {name}", PID_NAMESPACE.display()).as_bytes())
 }
 
-/// Every TCP socket in our network namespace.
-pub fn tcp_sockets() -> Vec<TcpSocket> {
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"]
-        .map(|file| fs::read_to_string(file).unwrap_or_default());
+/// Every TCP socket that is open in our network namespace, by inode.
+pub fn tcp_sockets() -> Option<HashMap<u64, TcpSocket>> {
+    let read = |file| process_text(Pid::this(), file);
+    let tables = [read("net/tcp")?, read("net/tcp6").unwrap_or_default()];
     let parse = |line: &str| {
-        let fields: Vec<&str> = line.split_whitespace().collect();
-        let inode = fields.get(9)?.parse().ok()?;
-        Some(TcpSocket { inode, local: tcp_address(fields[1])?, peer: tcp_address(fields[2])? })
+        let mut fields = line.split_ascii_whitespace().skip(1);
+        let (local, peer) = (tcp_address(fields.next()?)?, tcp_address(fields.next()?)?);
+        let inode = fields.nth(6)?.parse().ok().filter(|&inode| inode != 0)?;
+        Some((inode, TcpSocket { local, peer }))
     };
-    tables.iter().flat_map(|table| table.lines()).filter_map(parse).collect()
+    Some(tables.iter().flat_map(|table| table.lines()).filter_map(parse).collect())
 }
 
 /// The kernel prints an address as 32-bit words in its own byte order.
@@ -71,22 +73,20 @@ fn tcp_address(text: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(address, u16::from_str_radix(port, 16).ok()?))
 }
 
-/// Asks the kernel about the Unix socket with this inode, as sock_diag(7) describes.
-pub fn unix_socket(inode: u64) -> Option<UnixSocket> {
-    const SOCK_DIAG_BY_FAMILY: [u8; 2] = 20u16.to_ne_bytes();
+/// Every Unix socket in our network namespace, by inode, as sock_diag(7) describes.
+pub fn unix_sockets() -> Option<HashMap<u64, UnixSocket>> {
+    const SOCK_DIAG_BY_FAMILY: u16 = 20;
     const SHOW_NAME_AND_PEER: u32 = 0x1 | 0x4;
-    const NAME: u16 = 0;
-    const PEER: u16 = 2;
     let request = [
         // The header: length, type, flags, sequence number and port.
         &40u32.to_ne_bytes()[..],
-        &SOCK_DIAG_BY_FAMILY,
-        &(libc::NLM_F_REQUEST as u16).to_ne_bytes(),
+        &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
+        &((libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16).to_ne_bytes(),
         &[0; 8],
-        // The family, any state, the inode, what to show, and no cookie.
+        // The family, any state, any inode, what to show, and no cookie.
         &[libc::AF_UNIX as u8, 0, 0, 0],
         &[0xff; 4],
-        &u32::try_from(inode).ok()?.to_ne_bytes(),
+        &[0; 4],
         &SHOW_NAME_AND_PEER.to_ne_bytes(),
         &[0xff; 8],
     ];
@@ -95,14 +95,27 @@ pub fn unix_socket(inode: u64) -> Option<UnixSocket> {
         socket(AddressFamily::Netlink, SockType::Raw, flags, SockProtocol::NetlinkSockDiag);
     let mut netlink = fs::File::from(netlink.ok()?);
     netlink.write_all(&request.concat()).ok()?;
-    let mut reply = [0; 512];
-    let length = netlink.read(&mut reply).ok()?;
-    if reply[4..6] != SOCK_DIAG_BY_FAMILY {
-        return None;
+    let (mut sockets, mut buffer) = (HashMap::new(), vec![0; 32 * 1024]);
+    loop {
+        let length = netlink.read(&mut buffer).ok()?;
+        let mut messages = &buffer[..length];
+        while let [a, b, c, d, e, f, ..] = *messages {
+            let size = u32::from_ne_bytes([a, b, c, d]) as usize;
+            if u16::from_ne_bytes([e, f]) != SOCK_DIAG_BY_FAMILY {
+                // The list ends with an error number.
+                return (messages.get(16..20)? == [0; 4]).then_some(sockets);
+            }
+            let inode = u32::from_ne_bytes(messages.get(20..24)?.try_into().ok()?);
+            sockets.insert(inode.into(), unix_socket(messages.get(32..size)?)?);
+            messages = messages.get(size.next_multiple_of(4)..).unwrap_or_default();
+        }
     }
+}
 
+fn unix_socket(mut attributes: &[u8]) -> Option<UnixSocket> {
+    const NAME: u16 = 0;
+    const PEER: u16 = 2;
     let mut found = UnixSocket { peer_inode: 0, name: Vec::new() };
-    let mut attributes = reply.get(32..length)?;
     while let [a, b, c, d, ..] = *attributes {
         let size = usize::from(u16::from_ne_bytes([a, b]));
         let value = attributes.get(4..size)?;

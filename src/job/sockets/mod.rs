@@ -1,0 +1,166 @@
+//! The job's connections, by which its sessions are found on the server after it has died.
+//!
+//! A socket says nothing once it is closed, and anybody can kill the job. So a thread reads them now
+//! and then, and before each signal of ours. Reading can be slow, and never holds up a KILL.
+
+mod reader;
+mod trace;
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use nix::unistd::Pid;
+
+use crate::model::session::JobSocket;
+use crate::model::time::Moment;
+use crate::{clock, sys};
+use reader::Reader;
+
+/// The time between readings grows with the job's age, from the first of these to the second.
+const PERIODS: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(1)];
+/// On a big job or a crowded host the period is longer, so that reading takes 1% of a core.
+const PERIOD_PER_COST: u32 = 100;
+/// Any job may spend this much on a reading, which matters while it is young.
+const FREE_COST: Duration = Duration::from_millis(5);
+
+/// Whose sockets to read.
+pub enum Root {
+    /// Everything under this process, apart from these children.
+    Children {
+        spared: Vec<Pid>,
+    },
+    Script(Pid),
+}
+
+pub struct SocketWatch {
+    state: State,
+    seen: Arc<Mutex<Sockets>>,
+    /// Whether a signal was sent before the reading for it was done.
+    was_late: bool,
+}
+
+enum State {
+    /// Most short jobs are over before a thread is worth starting.
+    Due(Moment, Reader),
+    /// Each request carries the channel for its answer.
+    Running(mpsc::Sender<mpsc::Sender<()>>),
+    Finished,
+}
+
+/// What the readings have found.
+#[derive(Clone, Default)]
+pub struct Sockets {
+    /// Those that may lead to a PostgreSQL server, by inode.
+    by_inode: HashMap<u64, Seen>,
+    /// When a socket or a process of the job last could not be read.
+    unread_at: Option<Moment>,
+    /// The start of the job's last moments: its first signal, or else the last two readings.
+    ending_since: Option<Moment>,
+    period: Duration,
+}
+
+#[derive(Clone)]
+struct Seen {
+    socket: JobSocket,
+    /// The other end, if that is on this host.
+    peer_inode: Option<u64>,
+    last_at: Moment,
+}
+
+impl SocketWatch {
+    /// `ports` and `server` are where pglock itself finds PostgreSQL.
+    pub fn new(root: Root, ports: Vec<u16>, server: Option<IpAddr>) -> Self {
+        let due = State::Due(Moment::after(PERIODS[0]), Reader::new(root, ports, server));
+        Self { state: due, seen: Arc::default(), was_late: false }
+    }
+
+    pub fn starts_at(&self) -> Option<Moment> {
+        match self.state {
+            State::Due(moment, _) => Some(moment),
+            _ => None,
+        }
+    }
+
+    pub fn start_if_due(&mut self) {
+        if self.starts_at().is_some_and(Moment::has_passed) {
+            self.start();
+        }
+    }
+
+    fn start(&mut self) {
+        if self.starts_at().is_some()
+            && let State::Due(_, reader) = std::mem::replace(&mut self.state, State::Finished)
+        {
+            let ((requests, received), seen) = (mpsc::channel(), Arc::clone(&self.seen));
+            if sys::spawn_thread("sockets", move || keep_reading(reader, &received, &seen)).is_ok()
+            {
+                self.state = State::Running(requests);
+            }
+        }
+    }
+
+    /// Has the sockets read now, and often from now on. Waits for that, but not past `until`.
+    pub fn read_now(&mut self, until: Moment) {
+        self.start();
+        let (done, is_done) = mpsc::channel();
+        if let State::Running(requests) = &self.state {
+            let _ = requests.send(done);
+            self.was_late |= is_done.recv_timeout(until.remaining()).is_err();
+        } else {
+            self.was_late = true;
+        }
+    }
+
+    /// Stops reading, and returns all that was seen.
+    pub fn finish(&mut self) -> Sockets {
+        self.state = State::Finished;
+        let mut sockets = self.seen.lock().map(|seen| seen.clone()).unwrap_or_default();
+        let now = Moment::now();
+        let lately = Moment(now.0.saturating_sub(2 * sockets.period.max(PERIODS[1])));
+        let since = lately.capped(sockets.ending_since);
+        sockets.by_inode.values_mut().for_each(|seen| seen.socket.recent = seen.last_at >= since);
+        sockets.unread_at =
+            sockets.unread_at.filter(|&at| at >= since).or(self.was_late.then_some(now));
+        sockets
+    }
+}
+
+fn keep_reading(
+    mut reader: Reader,
+    requests: &mpsc::Receiver<mpsc::Sender<()>>,
+    seen: &Mutex<Sockets>,
+) {
+    let (mut since, mut sockets) = (Moment::now(), Sockets::default());
+    let mut request: Option<mpsc::Sender<()>> = requests.try_recv().ok();
+    loop {
+        let began = clock::thread_time();
+        if request.is_some() {
+            since = Moment::now();
+            sockets.ending_since.get_or_insert(since);
+        }
+        reader.read(&mut sockets, request.is_some());
+        if let Ok(mut seen) = seen.lock() {
+            seen.clone_from(&sockets);
+        }
+        request.iter().for_each(|done| _ = done.send(()));
+
+        let cost = clock::thread_time().saturating_sub(began);
+        let by_age = (since.elapsed() / 4).clamp(PERIODS[0], PERIODS[1]);
+        sockets.period = if cost > FREE_COST { by_age.max(cost * PERIOD_PER_COST) } else { by_age };
+        request = match requests.recv_timeout(sockets.period) {
+            Ok(done) => Some(done),
+            Err(RecvTimeoutError::Timeout) => None,
+            Err(RecvTimeoutError::Disconnected) => return,
+        };
+    }
+}
+
+impl Sockets {
+    /// Whether the job is known to have had no connection to a server.
+    pub fn is_empty(&self) -> bool {
+        self.by_inode.is_empty() && self.unread_at.is_none()
+    }
+}

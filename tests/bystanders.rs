@@ -1,0 +1,87 @@
+//! Ending a job's sessions harms nobody else, and fails no primary over.
+
+use crate::sessions::{STANDING_BY, WORK, WORKING};
+use crate::support::*;
+
+const BYSTANDER: &str = "SELECT pg_sleep(600) AS bystander";
+/// It goes on after a cancel.
+const STUBBORN: &str = "DO $$ BEGIN LOOP BEGIN PERFORM pg_sleep(600); \
+    EXCEPTION WHEN query_canceled THEN END; END LOOP; END $$; SELECT 1 AS job";
+
+#[test]
+fn no_termination_makes_pgpool_fail_over() {
+    let primary = Server::start();
+    let standby = primary.standby();
+    let pgpool = Pooler::pgpool(&primary, &standby, "failover_on_backend_shutdown = on");
+    let assert_is_up = |after: &str| {
+        let log = primary.read(&format!("{}.log", pgpool.port));
+        assert!(!log.contains("degenerat"), "{after}: {log}");
+        assert!(!pgpool.ok("psql -Atc 'SHOW pool_nodes'").contains("down"), "{after}");
+    };
+
+    let relay = Relay::to(pgpool.port);
+    let holder = primary.over_tcp(relay.port).hold("--survive 3 1", "job");
+    relay.forget();
+    holder.await_stderr(" again");
+    primary.open("job");
+    holder.finish().exits(0);
+    assert_is_up("a reclaim");
+
+    let direct = format!("-p {}", primary.port);
+    for (lock, sql) in [("", WORK), ("", STUBBORN), (&direct, WORK)] {
+        let job = pgpool.with("SQL", format!("/*NO LOAD BALANCE*/ {sql}"));
+        let holder = job.start(&format!("pglock {lock} --tag-sessions 1 psql -c \"$SQL\""));
+        primary.await_sql(WORKING, 1);
+        holder.signal(SIGTERM);
+        holder.finish().dies_of(SIGTERM).is_silent();
+        assert_eq!(primary.sql(WORKING), "0");
+        assert_is_up(sql);
+    }
+}
+
+#[test]
+fn a_standby_that_was_made_under_a_tag_is_left_alone() {
+    let server = Server::start();
+    let tag = server.ok("pglock --tag-sessions 1 printenv PGAPPNAME");
+    let standby = server.standby();
+    let source =
+        format!("host=127.0.0.1 port={} user=postgres application_name={tag}", server.port);
+    standby.sql(&format!("ALTER SYSTEM SET primary_conninfo = '{source}'"));
+    standby.control("restart");
+    let sender = "SELECT pid FROM pg_stat_replication WHERE application_name LIKE 'pgl.%'";
+    until("the standby", || !server.sql(sender).is_empty());
+    let before = server.sql(sender);
+    server.run("pglock --tag-sessions 1 true").exits(0).is_silent();
+    assert_eq!(server.sql(sender), before);
+}
+
+#[test]
+fn a_client_with_the_jobs_source_port_and_another_server_address_is_left_alone() {
+    let hidden = "exec unshare --user --map-current-user --pid --fork --mount-proc";
+    for (prefix, left) in [("", "0"), (hidden, "1")] {
+        let server = Server::with_settings("listen_addresses = '127.0.0.1,127.0.0.2'");
+        let (port, source) = (server.port, free_port());
+        let job = format!("client.py 127.0.0.1 {port} '{WORK}' {source}");
+        let holder = server.tcp().start(&format!("{prefix} pglock 1 {job}"));
+        server.await_sql(WORKING, 1);
+        let _bystander =
+            server.start(&format!("client.py 127.0.0.2 {port} '{BYSTANDER}' {source}"));
+        server.await_sql(STANDING_BY, 1);
+        holder.signal_monitor(SIGTERM);
+        let said = holder.finish().stderr;
+        assert_eq!([server.sql(WORKING), server.sql(STANDING_BY)], [left, "1"]);
+        assert_eq!(said.contains("may still run"), left == "1", "{said}");
+    }
+}
+
+#[test]
+fn with_track_activities_off_only_a_session_at_work_is_busy() {
+    let server = Server::with_settings("track_activities = off");
+    let tag = server.ok("pglock --tag-sessions 1 printenv PGAPPNAME");
+    let mut idle = server.session(&format!("SET application_name = '{tag}'"));
+    let working = server.with("PGAPPNAME", &tag).start(&format!("psql -c '{WORK}'"));
+    server.await_sql("SELECT count(*) FROM pg_stat_activity WHERE backend_xmin IS NOT NULL AND application_name LIKE 'pgl.%'", 1);
+    server.run("pglock --tag-sessions 1 true").exits(0).says("ended 1 session");
+    working.finish().exits(1);
+    idle.batch_execute("SELECT 1").unwrap();
+}
