@@ -28,6 +28,34 @@ fn a_crowd_of_waiters_leaves_connections_for_the_job_and_all_of_them_run() {
 }
 
 #[test]
+fn waiters_with_no_room_log_in_ever_more_rarely_and_none_gives_up() {
+    let server = Server::with_settings("log_connections = on");
+    server.sql("CREATE ROLE odd LOGIN CONNECTION LIMIT 2");
+    let odd = server.with("PGUSER", "odd").with("PGDATABASE", "postgres");
+    let _holder = odd.hold("1", "job");
+    let mut waiters: Vec<_> = (0..20).map(|_| odd.start("pglock 1 true")).collect();
+    let mut logins_after = |span| {
+        throughout(seconds(span), "every waiter", || waiters.iter_mut().all(|it| it.is_running()));
+        server.log().matches("authorized: user=odd").count()
+    };
+    let [early, late] = [15, 6].map(&mut logins_after);
+    assert!(late - early <= 6 * 20 / 5, "{early} {late}");
+}
+
+#[test]
+fn a_waiter_that_could_not_draw_a_ticket_tries_again_and_logs_no_error() {
+    let server = Server::start();
+    let _holder = server.hold("12345", "job");
+    let turnstile = server.session("SELECT pg_advisory_lock(1454277111836573696)");
+    let waiter = server.start("pglock -v 12345 true");
+    waiter.await_stderr("waiting");
+    throughout(seconds(3), "no place", || !waiter.stderr().contains("joined"));
+    drop(turnstile);
+    waiter.await_stderr("joined the line as #1");
+    assert!(!server.log().contains("ERROR"));
+}
+
+#[test]
 fn runs_add_no_rows_to_pg_stat_statements() {
     let server = Server::with_settings("shared_preload_libraries = pg_stat_statements");
     server.sql("CREATE EXTENSION pg_stat_statements");

@@ -283,10 +283,12 @@ fn revocation_is_noticed_at_once_and_lock_delay_outlasts_the_old_job() {
 #[test]
 fn a_lock_lost_during_the_delay_starts_nothing() {
     let server = Server::start();
-    let delayed = server.start("pglock -n --lock-delay 1h 1 touch ran");
+    let run = server.start("pglock -n --lock-delay 1h 1 touch ran");
     until("the lock", || !server.holders(1).is_empty());
+    let _other = server.start("(echo 'SELECT pg_advisory_lock(1);'; gate psql) | psql");
+    server.await_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", 1);
     server.revoke(1);
-    delayed.finish().exits(75).says("before the job began");
+    run.finish().exits(1).says("trying again");
     assert!(!server.has("ran"));
 }
 

@@ -252,7 +252,7 @@ fn a_run_that_ends_normally_sends_nothing_more() {
         let [_first, between @ .., release] = &round_trips[..] else { panic!("{log}") };
         assert!(release.contains("pg_advisory_unlock('1'::int8)"), "{log}");
         // How many heartbeats there are depends on the machine.
-        assert!(between.iter().all(|it| !it.contains("pg_stat_get_activity")), "{log}");
+        assert!(between.iter().all(|it| !it.contains("pg_stat_get_activity(NULL)")), "{log}");
     }
 }
 

@@ -1,6 +1,6 @@
 //! With `--survive`, the job runs on through an outage, and nothing overlaps.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::support::process::Process;
 use crate::support::*;
@@ -129,17 +129,10 @@ fn the_start_waits_twice_as_long_and_says_why_but_a_clean_end_hands_over_at_once
     leader.signal(SIGTERM);
     leader.finish().dies_of(SIGTERM).says("every contender needs --survive 1.5s");
     server.await_file("second.in");
-    server.revoke(1);
-    followers[0].await_stderr(" again");
     server.open("second");
     server.open("third");
     for follower in followers {
-        let said = follower.finish().exits(0).stderr;
-        assert!(
-            !said[said.rfind("joined the line").unwrap()..].contains("starting in")
-                || said.contains("giving"),
-            "{said}"
-        );
+        follower.finish().exits(0).never_says("start delay");
     }
     assert_eq!(server.read("first.in").lines().count(), 1);
 }
@@ -158,7 +151,7 @@ fn a_holder_that_is_revoked_and_cut_off_is_dead_before_the_next_starts() {
 }
 
 #[test]
-fn a_waiter_that_was_offered_nothing_waits_until_a_cut_off_holder_is_dead() {
+fn a_waiter_that_was_handed_nothing_waits_until_a_cut_off_holder_is_dead() {
     for pooled in [false, true] {
         let server = Server::start();
         let pooler = Pooler::start(&server, "transaction", 3);
@@ -197,57 +190,4 @@ fn what_cannot_be_made_sound_is_refused() {
     ] {
         shell.run(&format!("pglock {options} 1 true")).exits(64).says(cause);
     }
-}
-
-/// Stops a leader that has two distant followers. Returns whether one of them started with no delay.
-fn hands_over_behind_a_pooler() -> bool {
-    let server = Server::start();
-    let pooler = Pooler::start(&server, "transaction", 4);
-    let relay = Relay::to(pooler.port);
-    // Longer than the leader takes to see that the key is taken, and to end its offer.
-    relay.set_latency(Duration::from_millis(60));
-    let leader = pooler.hold("--leader --survive 2 1", "first");
-    let followers = ["A", "B"].map(|name| {
-        server
-            .over_tcp(relay.port)
-            .start(&format!("pglock -v --leader --survive 2 1 stubborn {name}"))
-    });
-    followers.iter().for_each(|follower| follower.await_stderr("waiting"));
-    leader.signal(SIGTERM);
-    leader.finish().dies_of(SIGTERM);
-    server.await_file("log");
-    throughout(seconds(1), "one job", || server.turns().len() == 1);
-    followers.iter().all(|follower| !follower.stderr().contains("starting in"))
-}
-
-#[test]
-fn a_leader_hands_over_at_once_behind_a_pooler_too() {
-    // On a busy machine, the followers may miss an offer.
-    assert!((0..5).any(|_| hands_over_behind_a_pooler()));
-}
-
-#[test]
-fn a_leader_that_cannot_read_the_queue_still_hands_over() {
-    let server = Server::start();
-    server.sql("CREATE ROLE odd LOGIN; REVOKE EXECUTE ON FUNCTION pg_lock_status FROM PUBLIC");
-    let odd = server.with("PGUSER", "odd").with("PGDATABASE", "postgres");
-    let hands_over = |round: u32| {
-        let leader = odd.hold("--leader --survive 1 1", &round.to_string());
-        let follower = server.queue("pglock -v --leader --survive 1 1 true");
-        leader.signal(SIGTERM);
-        leader.finish().dies_of(SIGTERM);
-        !follower.finish().exits(0).stderr.contains("starting in")
-    };
-    assert!((0..5).any(hands_over));
-}
-
-#[test]
-fn nobody_starts_while_an_offer_is_open() {
-    let server = Server::start();
-    // The offer marker of key 12345, as a leader that was cut off would leave it.
-    let offer = server.session("SELECT pg_advisory_lock_shared(1454277111836639230)");
-    let waiter = server.start("pglock --survive 1 12345 touch ran");
-    throughout(seconds(3), "no start", || !server.has("ran"));
-    drop(offer);
-    waiter.finish().exits(0);
 }

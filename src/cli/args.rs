@@ -10,29 +10,33 @@ use nix::sys::signal::Signal;
 
 use crate::model::duration::parse as duration;
 use crate::model::key::derived::MAX_SLOTS;
+use crate::model::text::trim;
 use crate::pg::Flags;
 use crate::sys;
+
+const MAX_ID: usize = 256;
 
 const USAGE: &str = "\
 pglock [OPTIONS] KEY [--] COMMAND [ARG]...
        pglock [OPTIONS] KEY -c 'SHELL COMMAND'
        pglock [OPTIONS] --hold KEY;  pglock -u KEY
        pglock --list [KEY] [--all] [--json]
-       pglock [OPTIONS] --check KEY";
+       pglock [OPTIONS] --check KEY;  pglock [-w DUR] --evict KEY
+       pglock --init;  pglock --history [KEY] [--json]";
 
 const EXAMPLES: &str = "\
 Examples:
   pglock 12345 -- ./repack.sh                wait for the lock, then run
   pglock -w 5m deploy -- ./migrate.sh        give up after five minutes
-  pglock -nE0 --min-hold 30s tick -- ./job   run on one host for each cron tick
+  pglock --once \"$GIT_SHA\" db -- ./migrate   run once for each ID, after --init
   pglock --list                              who holds what";
 
 const ENDING: &str = "\
 DUR is a number of seconds (5, .5) or has units (500ms, 2h 30m).
 PGLOCK_OPTIONS holds default options.
 The command gets PGLOCK_KEY and PGLOCK_BACKEND_PID.
---survive delays the start by twice DUR. Every contender for the key must give
-the same DUR.
+Without the record, --survive delays the start by twice DUR, and every contender
+for the key must give the same DUR.
 
 Exit status:
   the command's, if it ran under the lock; otherwise
@@ -42,6 +46,7 @@ Exit status:
   70   pglock itself failed          127  the command was not found";
 
 const LOCKING: &str = "Locking";
+const RECORD: &str = "The record (an optional table, pglock.runs)";
 const LEASE: &str = "Keeping the lock";
 const JOB: &str = "Running the job";
 const MODES: &str = "Instead of a command";
@@ -100,6 +105,25 @@ pub struct Args {
     #[arg(long, help_heading = LOCKING)]
     pub xact: bool,
 
+    /// Run unless this ID is recorded for KEY
+    #[arg(long, value_name = "ID", value_parser = id, help_heading = RECORD)]
+    pub once: Option<String>,
+    /// With --once, run again unless it has succeeded
+    #[arg(long, help_heading = RECORD)]
+    pub retry: bool,
+    /// Run as if there were no record
+    #[arg(long, help_heading = RECORD)]
+    pub no_record: bool,
+    /// Create the record, or repair its grants
+    #[arg(long, help_heading = RECORD)]
+    pub init: bool,
+    /// Print the SQL that --init runs
+    #[arg(long, help_heading = RECORD)]
+    pub print_schema: bool,
+    /// Show KEY's runs, or each key's last ones
+    #[arg(long, help_heading = RECORD)]
+    pub history: bool,
+
     /// Make the keepalive SELECT 'TEXT'
     #[arg(short, long, value_name = "TEXT", help_heading = LEASE)]
     pub message: Option<String>,
@@ -112,7 +136,7 @@ pub struct Args {
     /// Time from TERM to KILL [default: ttl/6]
     #[arg(long, value_name = "DUR", value_parser = duration, help_heading = LEASE)]
     pub kill_after: Option<Duration>,
-    /// Run on through an outage of DUR, but start late
+    /// Run on through an outage of up to DUR
     #[arg(long, value_name = "DUR", value_parser = duration, help_heading = LEASE)]
     pub survive: Option<Duration>,
     /// Pause between getting the lock and starting
@@ -161,12 +185,15 @@ pub struct Args {
     /// Make --list cover every database
     #[arg(long, help_heading = MODES)]
     pub all: bool,
-    /// Make --list print JSON
+    /// Make --list or --history print JSON
     #[arg(long, help_heading = MODES)]
     pub json: bool,
     /// Exit 0 if -n would get KEY, without taking it
     #[arg(long, help_heading = MODES)]
     pub check: bool,
+    /// Have the pglocks that hold KEY stop and let go
+    #[arg(long, help_heading = MODES)]
+    pub evict: bool,
     /// Print KEY as SQL takes it
     #[arg(long, help_heading = MODES)]
     pub print_key: bool,
@@ -216,6 +243,14 @@ pub fn option_names(arg: &Arg) -> Vec<String> {
 fn number<const LEAST: u32, const MOST: u32>(text: &str) -> Result<u32, String> {
     let number = text.trim().parse().ok().filter(|number| (LEAST..=MOST).contains(number));
     number.ok_or_else(|| format!("expected a whole number from {LEAST} to {MOST}"))
+}
+
+fn id(text: &str) -> Result<String, String> {
+    match trim(text) {
+        "" => Err("the ID is empty; is a variable unset?".into()),
+        id if id.len() > MAX_ID => Err(format!("an ID can be at most {MAX_ID} bytes long")),
+        id => Ok(id.to_owned()),
+    }
 }
 
 /// A name or a number, as timeout(1) takes it.

@@ -37,10 +37,9 @@ impl Defaults {
             Err(_) => bail!("it takes default options, and not --help or --version"),
         };
         let given = rules::given(definition, &matches);
-        if let Some(id) = given
-            .iter()
-            .find(|id| rules::is_mode(id) || ["key", "argv", "command"].contains(&id.as_str()))
-        {
+        if let Some(id) = given.iter().find(|id| {
+            rules::is_mode(id) || ["key", "argv", "command", "once"].contains(&id.as_str())
+        }) {
             bail!("it takes default options, and not {}", rules::name(id));
         }
         rules::refuse_conflicts(&given)?;
@@ -87,8 +86,9 @@ fn applies(id: &str, typed: &[String]) -> bool {
     let replaces =
         |given: &String| (given == id && id != "also") || REPLACES.contains(&(given, id));
     // Passing this one over would quietly take the guarantee away from every other contender.
-    let is_needed =
-        id == "survive" && !typed.iter().any(|given| given != "hold" && rules::is_mode(given));
+    let is_excused =
+        |given: &String| given == "no_record" || (given != "hold" && rules::is_mode(given));
+    let is_needed = id == "survive" && !typed.iter().any(is_excused);
     !typed.iter().any(replaces)
         && (is_needed || rules::refuse_nonsense(&[typed, &[id.to_owned()]].concat()).is_ok())
 }

@@ -9,11 +9,11 @@ flock(1) for PostgreSQL: run a command under an advisory lock
 
 Usage: pglock [OPTIONS] KEY [--] COMMAND [ARG]...
        pglock [OPTIONS] --hold KEY;  pglock -u KEY
-       pglock --list [KEY];  pglock --check KEY
+       pglock --list [KEY];  pglock --history [KEY];  pglock --evict KEY
 
   pglock 12345 -- ./repack.sh                wait for the lock, then run
   pglock -w 5m deploy -- ./migrate.sh        give up after five minutes
-  pglock -nE0 --min-hold 30s tick -- ./job   run on one host for each cron tick
+  pglock --once \"$GIT_SHA\" db -- ./migrate   run once for each ID, after --init
 
 KEY is a number, a pair (100,42), a name, or a tool's key (@rails).
 
@@ -23,10 +23,10 @@ KEY is a number, a pair (100,42), a name, or a tool's key (@rails).
   -s, --shared           Exclude only exclusive holders
   -c TEXT                Run TEXT with $SHELL -c
       --max-runtime DUR  Stop the job after DUR and exit 124
-      --min-hold DUR     Keep the lock until DUR after it was taken
+      --init             Create the record, a table that remembers each run
+      --once ID          Run unless this ID is recorded for KEY
       --leader           Wait out outages; rerun after a lost lock
-      --survive DUR      Run on through outages, at the price of a start delay
-                         of twice DUR; every contender must give the same DUR
+      --survive DUR      Run on through outages; without --init, see --help
   -d, --dbname DB        Name, URI or keywords, as for psql; -h, -p and -U,
                          PG* variables and DATABASE_URL work too
   -v, -q                 Tell each step; print only errors

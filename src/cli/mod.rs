@@ -20,6 +20,8 @@ use crate::model::duration::has_capital_m;
 use crate::model::key::KeySpec;
 use crate::model::lease::Lease;
 use crate::model::lock_set::Sharing;
+use crate::model::options::{JobOptions, LockOptions};
+use crate::model::time::{Moment, WaitPolicy};
 use crate::pg::Flags;
 use crate::report::Verbosity;
 use args::Args;
@@ -38,7 +40,7 @@ pub struct Config {
 
 pub enum Mode {
     Run(Box<RunOptions>),
-    Check(LockOptions),
+    Check(Box<LockOptions>),
     Unlock {
         key: KeySpec,
         pid: Option<Pid>,
@@ -48,6 +50,16 @@ pub enum Mode {
         json: bool,
         all: bool,
     },
+    History {
+        key: Option<KeySpec>,
+        json: bool,
+    },
+    Evict {
+        key: KeySpec,
+        wait: Option<Duration>,
+    },
+    Init,
+    PrintSchema,
     PrintKey(KeySpec),
     Print(Vec<u8>),
     /// The long help, or the version.
@@ -64,28 +76,10 @@ pub struct ConnectionOptions {
     pub defaults: Defaults,
 }
 
-pub struct LockOptions {
-    /// KEY first, then those of `--also`.
-    pub keys: Vec<KeySpec>,
-    pub sharing: Sharing,
-    /// Zero for `-n`.
-    pub wait: Option<Duration>,
-    pub leader: bool,
-    pub busy_status: u8,
-    pub lease: Lease,
-    pub message: Option<String>,
-    pub xact: bool,
-    pub server_queue: bool,
-    pub fence: bool,
-    pub tag_sessions: bool,
-}
-
 pub struct RunOptions {
     pub lock: LockOptions,
+    pub job: JobOptions,
     pub work: WorkOptions,
-    pub lock_delay: Duration,
-    pub min_hold: Duration,
-    pub stop_signal: Option<i32>,
     pub log: Option<PathBuf>,
 }
 
@@ -94,8 +88,6 @@ pub enum WorkOptions {
     Command {
         argv: Vec<OsString>,
         in_shell: bool,
-        wait_all: bool,
-        max_runtime: Option<Duration>,
     },
     Hold {
         pid: Option<Pid>,
@@ -172,17 +164,25 @@ fn mode(args: Args, definition: clap::Command) -> Result<Mode> {
     let key = args.key.as_deref().map(KeySpec::parse).transpose()?;
     if args.list {
         return Ok(Mode::List { key, json: args.json, all: args.all });
+    } else if args.history {
+        return Ok(Mode::History { key, json: args.json });
+    } else if args.init {
+        return Ok(Mode::Init);
+    } else if args.print_schema {
+        return Ok(Mode::PrintSchema);
     }
     let key = key.context("no key was given; try pglock --help")?;
     let pid = args.pid.map(|pid| Pid::from_raw(pid as i32));
     if args.print_key {
         return Ok(Mode::PrintKey(key));
+    } else if args.evict {
+        return Ok(Mode::Evict { key, wait: args.wait });
     } else if args.unlock {
         return Ok(Mode::Unlock { key, pid });
     }
     let lock = lock_options(&args, key)?;
     if args.check {
-        return Ok(Mode::Check(lock));
+        return Ok(Mode::Check(Box::new(lock)));
     }
     let work = if args.hold {
         WorkOptions::Hold { pid }
@@ -190,18 +190,16 @@ fn mode(args: Args, definition: clap::Command) -> Result<Mode> {
         let in_shell = args.command.is_some();
         let argv = args.command.map_or(args.argv, |text| vec![text]);
         ensure!(!argv.is_empty(), "no command was given; to lock part of a script, use --hold");
-        // As for timeout(1), zero is no limit.
-        let max_runtime = args.max_runtime.filter(|limit| !limit.is_zero());
-        WorkOptions::Command { argv, in_shell, wait_all: args.wait_all, max_runtime }
+        WorkOptions::Command { argv, in_shell }
     };
-    Ok(Mode::Run(Box::new(RunOptions {
-        lock,
-        work,
-        lock_delay: args.lock_delay.unwrap_or_default(),
+    let job = JobOptions {
         min_hold: args.min_hold.unwrap_or_default(),
+        wait_all: args.wait_all,
+        // As for timeout(1), zero is no limit.
+        max_runtime: args.max_runtime.filter(|limit| !limit.is_zero()),
         stop_signal: args.signal,
-        log: args.log,
-    })))
+    };
+    Ok(Mode::Run(Box::new(RunOptions { lock, job, work, log: args.log })))
 }
 
 fn lock_options(args: &Args, key: KeySpec) -> Result<LockOptions> {
@@ -219,9 +217,20 @@ fn lock_options(args: &Args, key: KeySpec) -> Result<LockOptions> {
             None if args.shared => Sharing::Shared,
             None => Sharing::Exclusive,
         },
-        wait: if args.nonblock { Some(Duration::ZERO) } else { args.wait },
-        leader: args.leader,
-        busy_status: args.conflict_exit_code.unwrap_or(1) as u8,
+        wait: match args.wait {
+            _ if args.leader => WaitPolicy::Leader,
+            Some(wait) if !wait.is_zero() && !args.nonblock => {
+                WaitPolicy::Until(Moment::after(wait))
+            }
+            None if !args.nonblock => WaitPolicy::Forever,
+            _ => WaitPolicy::NoWait,
+        },
+        connect_until: args.connect_wait.map(Moment::after),
+        busy_status: args.conflict_exit_code.map(|status| status as u8),
+        lock_delay: args.lock_delay.unwrap_or_default(),
+        no_record: args.no_record,
+        once: args.once.clone(),
+        retry: args.retry,
         lease: match args.survive {
             Some(outage) => Lease::surviving(outage, args.ttl, args.keepalive, args.kill_after)?,
             None => Lease::new(args.ttl, args.keepalive, args.kill_after)?,

@@ -82,7 +82,7 @@ fn is_integer(argument: &OsStr) -> bool {
 }
 
 fn is_commandless(option: &OsStr) -> bool {
-    ["--hold", "-u", "--unlock", "--list", "--check", "--print-key"]
+    ["--hold", "-u", "--unlock", "--list", "--check", "--print-key", "--history", "--evict"]
         .iter()
         .any(|mode| option == *mode)
 }

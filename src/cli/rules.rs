@@ -5,7 +5,11 @@ use clap::ArgMatches;
 use clap::parser::ValueSource;
 
 /// Each mode, with the options that mean something beside it.
-const MODES: [(&str, &[&str]); 6] = [
+const MODES: [(&str, &[&str]); 10] = [
+    ("init", &[]),
+    ("print_schema", &[]),
+    ("history", &["key", "json"]),
+    ("evict", &["key", "wait"]),
     ("unlock", &["key", "pid"]),
     ("list", &["key", "json", "all"]),
     ("check", &["key", "exclusive", "shared", "slots", "also", "nonblock", "conflict_exit_code"]),
@@ -25,13 +29,18 @@ const FOR_ANY_MODE: [&str; 9] = [
     "quiet",
 ];
 /// Each option, with those of which it needs one.
-const NEEDS: [(&str, &[&str], &str); 3] = [
-    ("json", &["list"], "--list"),
+const NEEDS: [(&str, &[&str], &str); 4] = [
+    ("retry", &["once"], "--once"),
+    ("json", &["list", "history"], "--list or --history"),
     ("all", &["list"], "--list"),
     ("pid", &["hold", "unlock"], "--hold or -u"),
 ];
 
-const CONFLICTS: [(&str, &[&str], &str); 6] = [
+const CONFLICTS: [(&str, &[&str], &str); 10] = [
+    ("once", &["leader", "hold"], "it is for a command that runs to its end"),
+    ("once", &["shared", "slots"], "two runs with one ID could start side by side"),
+    ("once", &["no_record"], "only the record knows what has run"),
+    ("no_record", &["survive"], "the other contenders would not wait for this job in an outage"),
     (
         "hold",
         &["argv", "command", "leader", "wait_all", "max_runtime", "fence", "tag_sessions"],

@@ -9,12 +9,13 @@ use nix::unistd::Pid;
 use super::print::print;
 use super::run;
 use super::status::{self, Fatal};
-use crate::cli::{ConnectionOptions, LockOptions};
+use crate::cli::ConnectionOptions;
 use crate::lock::{self, Availability, Listing};
 use crate::model::event::Outcome;
 use crate::model::key::KeySpec;
 use crate::model::listing::{Entry, State};
 use crate::model::notice::Notice;
+use crate::model::options::LockOptions;
 use crate::model::time::Moment;
 use crate::pg::{DbError, Dial, Settings};
 use crate::report::messages::{self, Subject};
@@ -67,21 +68,21 @@ pub fn print_key(
 }
 
 pub fn check(
-    options: &LockOptions,
+    options: LockOptions,
     connection: &ConnectionOptions,
     single_threaded: SingleThreaded,
 ) -> Result<ExitStatus, Fatal> {
     let settings = connect_settings(connection, single_threaded)?;
-    let request = run::request(options, connection, settings, "pglock", Pid::this());
+    let request = run::request(options, settings, "pglock", Pid::this())?;
     match retrying(connection, || lock::check(&request, &messages::show_connecting))? {
         Availability::Free => Ok(status::code(0)),
         Availability::Busy { location, blocker } => {
-            let subject = Subject::new(&options.keys, options.lease, options.busy_status != 0);
+            let subject = Subject::new(&request.options);
             messages::show(
                 &subject,
                 &Notice::Busy { location, blocker: Some(blocker), timed_out: false },
             );
-            Ok(status::of(Outcome::Busy, options.busy_status))
+            Ok(status::of(Outcome::Busy, request.options.busy_status))
         }
     }
 }
@@ -95,7 +96,7 @@ fn connect_settings(
     Ok(settings)
 }
 
-fn ask<T>(
+pub fn ask<T>(
     connection: &ConnectionOptions,
     single_threaded: SingleThreaded,
     question: impl Fn(Dial<'_>) -> Result<T, DbError>,

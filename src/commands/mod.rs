@@ -1,7 +1,9 @@
 //! What each mode does. Only here are exit statuses picked.
 
+mod evict;
 mod inspect;
 mod print;
+mod record;
 mod run;
 mod settings;
 mod status;
@@ -11,8 +13,8 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use crate::cli::{self, Config, Mode};
-use crate::report;
 use crate::sys::SingleThreaded;
+use crate::{lock, report};
 use print::{finish_printing, print};
 use status::Fatal;
 
@@ -30,11 +32,15 @@ fn dispatch(config: Config, single_threaded: SingleThreaded) -> Result<ExitStatu
     warnings.iter().for_each(report::warn);
     match mode {
         Mode::Run(options) => run::run(*options, &connection, single_threaded),
-        Mode::Check(options) => inspect::check(&options, &connection, single_threaded),
+        Mode::Check(options) => inspect::check(*options, &connection, single_threaded),
         Mode::Unlock { key, pid } => unlock::run(&key, pid, &connection),
         Mode::List { key, json, all } => {
             inspect::list(key, json, all, &connection, single_threaded)
         }
+        Mode::History { key, json } => record::history(key, json, &connection, single_threaded),
+        Mode::Evict { key, wait } => evict::run(&key, wait, &connection, single_threaded),
+        Mode::Init => record::init(&connection, single_threaded),
+        Mode::PrintSchema => print(lock::SCHEMA),
         Mode::PrintKey(key) => inspect::print_key(key, &connection, single_threaded),
         Mode::Print(text) => print(text),
         Mode::Help(help) => finish_printing(report::help(&help)),

@@ -5,25 +5,24 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitStatus;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use nix::unistd::Pid;
 
 use super::status::{self, Fatal};
-use crate::cli::{ConnectionOptions, LockOptions, RunOptions, WorkOptions};
+use crate::cli::{ConnectionOptions, RunOptions, WorkOptions};
 use crate::control;
 use crate::job::NO_UNIX_SOCKET;
 use crate::job::script::Script;
-use crate::job::tree::StopSignal;
 use crate::lock::{Nesting, Request};
 use crate::model::identity::{self, Keepalive};
 use crate::model::key::KeySpec;
-use crate::model::time::{Moment, WaitPolicy};
+use crate::model::options::LockOptions;
+use crate::model::record::RunId;
 use crate::pg::Settings;
 use crate::report::log::RunLog;
 use crate::report::{self, Verbosity};
-use crate::supervisor::{self, Command, Plan, Work};
+use crate::supervisor::{self, CommandLine, Plan, Work};
 use crate::sys::{self, SingleThreaded};
 
 /// Enough for both processes, a second connection, and reading /proc.
@@ -43,7 +42,7 @@ pub fn run(
     let result = plan(options, connection, &mut log, &single_threaded)
         .and_then(|plan| Ok(supervisor::run(&plan, single_threaded)?));
     if let (Err(fatal), Some(log)) = (&result, log) {
-        log.append(log.record(), fatal.outcome, status::of(fatal.outcome, busy));
+        log.append(log.entry(), fatal.outcome, status::of(fatal.outcome, busy));
     }
     result
 }
@@ -64,69 +63,54 @@ fn plan(
             let (name, pid) = (script.name.clone(), script.process.pid);
             (Work::Script(script), name, pid)
         }
-        WorkOptions::Command { mut argv, in_shell, wait_all, max_runtime } => {
+        WorkOptions::Command { mut argv, in_shell } => {
             if in_shell {
                 let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty());
                 argv.splice(0..0, [shell.unwrap_or_else(|| "/bin/sh".into()), "-c".into()]);
             }
             let name = program_name(&argv[0]);
-            (Work::Command(Command { argv, in_shell, wait_all, max_runtime }), name, Pid::this())
+            (Work::Command(CommandLine { argv, in_shell }), name, Pid::this())
         }
     };
     let settings = super::settings::read(connection, single_threaded)?;
     log.iter_mut().for_each(|log| log.database = Some(settings.dbname.clone()));
-    let mut request = request(&options.lock, connection, settings, &program, pid);
-    request.nesting.may_appear = matches!(work, Work::Script(_));
     let busy = options.lock.busy_status;
+    let mut request = request(options.lock, settings, &program, pid)?;
+    request.nesting.may_appear = matches!(work, Work::Script(_));
     Ok(Plan {
-        run_id: format!("{} {:?}", request.application, SystemTime::now()),
         request: Arc::new(request),
         work,
-        lock_delay: options.lock_delay,
-        min_hold: options.min_hold,
-        stop_signal: StopSignal(options.stop_signal),
+        job: options.job,
         log: log.clone(),
-        busy_is_news: busy != 0,
         status_of: Box::new(move |outcome| status::of(outcome, busy)),
     })
 }
 
 pub fn request(
-    options: &LockOptions,
-    connection: &ConnectionOptions,
+    options: LockOptions,
     settings: Settings,
     program: &str,
     pid: Pid,
-) -> Request {
+) -> Result<Request, Fatal> {
     // A name that an outer pglock gave its job is no name for our own connection.
     let tag = env::var("PGLOCK_TAG").ok();
     let name = settings.application_name.as_deref().filter(|&name| Some(name) != tag.as_deref());
     let application = application(name.unwrap_or(program), pid, options.keys.first());
-    Request {
+    Ok(Request {
         keepalive: Keepalive::new(options.message.as_deref(), &options.keys, &application),
         application,
         settings,
-        keys: options.keys.clone(),
-        sharing: options.sharing,
-        wait: match options.wait {
-            _ if options.leader => WaitPolicy::Leader,
-            Some(Duration::ZERO) => WaitPolicy::NoWait,
-            Some(wait) => WaitPolicy::Until(Moment::after(wait)),
-            None => WaitPolicy::Forever,
-        },
-        connect_until: connection.connect_wait.map(Moment::after),
-        lease: options.lease,
-        xact: options.xact,
-        server_queue: options.server_queue,
-        fence: options.fence,
-        tag_sessions: options.tag_sessions,
+        options,
+        program: program.to_owned(),
+        pid: pid.as_raw() as u32,
+        run: RunId(super::settings::random()?),
         warns: report::verbosity() != Verbosity::Quiet,
         nesting: Nesting {
             find: control::outer_holders,
             is_likely: env::var_os("PGLOCK_KEY").is_some(),
             may_appear: false,
         },
-    }
+    })
 }
 
 pub fn application(program: &str, pid: Pid, key: Option<&KeySpec>) -> String {

@@ -19,9 +19,7 @@ pub fn read(
     single_threaded: &SingleThreaded,
 ) -> Result<Settings, Fatal> {
     // The client library would panic in the middle of a login.
-    getrandom::u32().map_err(|error| {
-        anyhow!("cannot get random numbers: {error}; pglock needs the getrandom system call")
-    })?;
+    random()?;
     let settings = Settings::resolve(&options.flags).map_err(|error| options.defaults.blame(error));
     let mut settings = settings.map_err(Fatal::usage)?;
     match settings.ignored_url {
@@ -46,4 +44,12 @@ pub fn read(
             Some(Arc::new(command.context("cannot start a process for --password-command")?));
     }
     Ok(settings)
+}
+
+pub fn random() -> anyhow::Result<u128> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(|error| {
+        anyhow!("cannot get random numbers: {error}; pglock needs the getrandom system call")
+    })?;
+    Ok(u128::from_ne_bytes(bytes))
 }

@@ -17,10 +17,12 @@ pub fn signal(number: i32) -> ExitStatus {
 }
 
 /// `busy` is the status of `-E`.
-pub fn of(outcome: Outcome, busy: u8) -> ExitStatus {
+pub fn of(outcome: Outcome, busy: Option<u8>) -> ExitStatus {
     code(match outcome {
         Outcome::Ran(status) | Outcome::Stopped(status) => return status,
-        Outcome::Busy => busy,
+        Outcome::Busy => busy.unwrap_or(1),
+        Outcome::AlreadyDone => 0,
+        Outcome::AlreadyFailed(status) => busy.or(status).unwrap_or(75),
         Outcome::Failed(Failure::Usage) => 64,
         Outcome::Failed(Failure::NoServer) => 69,
         Outcome::Failed(Failure::Internal) => 70,
@@ -48,7 +50,7 @@ impl Fatal {
 
     pub fn report(self) -> ExitStatus {
         report::error(self.message);
-        of(self.outcome, 1)
+        of(self.outcome, None)
     }
 }
 

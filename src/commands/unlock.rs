@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 
 use super::status::{self, Fatal};
 use crate::cli::ConnectionOptions;
-use crate::control::{self, Holder, Relation};
+use crate::control::{self, ControlClient, Relation};
 use crate::job::NO_UNIX_SOCKET;
 use crate::job::tree::ancestry;
 use crate::model::event::Outcome;
@@ -22,7 +22,7 @@ pub fn run(
 ) -> Result<ExitStatus, Fatal> {
     sys::nonblocking_unix_socket().context(NO_UNIX_SOCKET)?;
     let typed = key.canonical();
-    let has_key = |holder: &Holder| {
+    let has_key = |holder: &ControlClient| {
         holder.info.keys.iter().any(|held| Some(held.key) == key.known())
             || holder.info.hold.as_ref().is_some_and(|hold| hold.typed.contains(&typed))
     };
@@ -53,8 +53,8 @@ pub fn run(
         ))
     })?;
     // Holding a key twice nests the second hold in the first, which waits for it to end.
-    holders.iter().for_each(Holder::ask_to_unlock);
-    if !holders.into_iter().all(Holder::await_unlock) {
+    holders.iter().for_each(ControlClient::ask_to_unlock);
+    if !holders.into_iter().all(ControlClient::await_unlock) {
         return Err(Fatal::new(
             Outcome::Lost,
             format_args!("{key} was lost before it could be released"),
@@ -66,10 +66,11 @@ pub fn run(
 
 /// Picks the holds that the connection settings mean, or lists the locations to choose from.
 fn in_one_database(
-    mut holders: Vec<Holder>,
+    mut holders: Vec<ControlClient>,
     connection: &ConnectionOptions,
-) -> Result<Vec<Holder>, Vec<String>> {
-    let location = |holder: &Holder| holder.info.hold.as_ref().map(|hold| hold.location.clone());
+) -> Result<Vec<ControlClient>, Vec<String>> {
+    let location =
+        |holder: &ControlClient| holder.info.hold.as_ref().map(|hold| hold.location.clone());
     let meant = Settings::resolve(&connection.flags).ok().map(|settings| settings.location());
     let mut locations: Vec<String> = holders.iter().filter_map(location).collect();
     locations.sort();

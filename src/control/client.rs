@@ -20,7 +20,8 @@ use crate::sys;
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(300);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct Holder {
+/// A connection to a holder's control socket.
+pub struct ControlClient {
     pub info: LockInfo,
     pub relation: Relation,
     stream: UnixStream,
@@ -30,11 +31,11 @@ pub struct Holder {
 pub fn outer_holders() -> Vec<OuterHolder> {
     let holders = ancestry(Pid::parent()).flat_map(|ancestor| holders_for(ancestor.pid));
     let inside = holders.filter(|holder| holder.relation == Relation::Inside);
-    inside.map(|Holder { info, stream, .. }| OuterHolder { info, stream }).collect()
+    inside.map(|ControlClient { info, stream, .. }| OuterHolder { info, stream }).collect()
 }
 
 /// Every holder that listens under `pid`'s name, and answers.
-pub fn holders_for(pid: Pid) -> Vec<Holder> {
+pub fn holders_for(pid: Pid) -> Vec<ControlClient> {
     let mut streams = Vec::new();
     let mut untried: Vec<UnixAddr> = addresses(pid).collect();
     let deadline = Moment::after(CONNECT_TIMEOUT);
@@ -60,7 +61,7 @@ pub fn holders_for(pid: Pid) -> Vec<Holder> {
     streams.into_iter().filter_map(|stream| read_greeting(stream, deadline)).collect()
 }
 
-fn read_greeting(mut stream: UnixStream, deadline: Moment) -> Option<Holder> {
+fn read_greeting(mut stream: UnixStream, deadline: Moment) -> Option<ControlClient> {
     let mut line = Vec::new();
     while !line.ends_with(b"\n") {
         let is_ready =
@@ -76,10 +77,10 @@ fn read_greeting(mut stream: UnixStream, deadline: Moment) -> Option<Holder> {
     }
     stream.set_nonblocking(false).ok()?;
     let (relation, info) = serde_json::from_slice(&line).ok()?;
-    Some(Holder { info, relation, stream })
+    Some(ControlClient { info, relation, stream })
 }
 
-impl Holder {
+impl ControlClient {
     pub fn ask_to_unlock(&self) {
         let _ = (&self.stream).write_all(UNLOCK);
     }

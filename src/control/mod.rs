@@ -12,7 +12,7 @@ mod server;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-pub use client::{Holder, holders_for, outer_holders};
+pub use client::{ControlClient, holders_for, outer_holders};
 pub use server::ControlSocket;
 
 /// How many locks one script can have under `--hold` at a time.

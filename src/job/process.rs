@@ -60,7 +60,7 @@ pub fn inherited_children() -> Unrelated {
     }
 }
 
-pub struct Job {
+pub struct CommandTree {
     /// Until it is reaped, its pid can go to nobody else.
     command: Option<Pid>,
     group: Option<Pid>,
@@ -76,7 +76,7 @@ pub struct Job {
     next_pid: i32,
 }
 
-impl Job {
+impl CommandTree {
     pub fn spawn(
         argv: &[OsString],
         variables: &[(&str, Option<String>)],
@@ -201,7 +201,7 @@ fn is_in(pid: Pid, group: Option<Pid>) -> bool {
     group.is_some_and(|group| getpgid(Some(pid)) == Ok(group))
 }
 
-impl Tree for Job {
+impl Tree for CommandTree {
     fn freeze(&mut self, until: Option<Moment>) {
         self.frozen = self.signal(SIGSTOP, until);
     }

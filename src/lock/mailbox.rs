@@ -4,29 +4,43 @@ use std::io::{Read, Write};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::{self, TryRecvError};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
 
+use super::record::Entry;
 use crate::model::blocker::Blocker;
-use crate::model::event::{LockCommand, LockEvent};
-use crate::model::key::Key;
+use crate::model::event::{LockEvent, Release};
 use crate::model::lock_info::LockInfo;
 use crate::model::lock_set::LockSet;
 use crate::model::notice::Notice;
+use crate::model::record::Ending;
 use crate::model::session::JobSessions;
 use crate::model::time::Moment;
 use crate::sys;
 
-/// Given our own socket and backend, KEY and the database, returns the evidence.
-pub type FindSessions = Box<dyn Fn(BorrowedFd<'_>, i32, Key, &str) -> JobSessions + Send>;
+/// Given our own socket and backend, returns what the job's sockets tell.
+pub type FindSessions = Arc<dyn Fn(BorrowedFd<'_>, i32) -> JobSessions + Send + Sync>;
 
-pub enum Command {
-    Lock(LockCommand),
+/// What the monitor wants done. All the workers of a run share them, so that whichever has a
+/// connection carries them out. It then takes the order away.
+#[derive(Clone, Default)]
+pub struct Orders(Arc<Mutex<Pending>>);
+
+#[derive(Default)]
+pub struct Pending {
     /// Say who is in the way.
-    Describe,
-    EndSessions(FindSessions),
-    /// The monitor has dropped its handle.
-    Close,
+    pub describe: bool,
+    pub end_sessions: Option<FindSessions>,
+    pub record_end: Option<Ending>,
+    pub release: Option<Release>,
+    /// While reclaiming: the old connection will not answer again.
+    pub is_broken: bool,
+}
+
+impl Orders {
+    pub fn lock(&self) -> MutexGuard<'_, Pending> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 pub enum Message {
@@ -58,32 +72,28 @@ pub struct Grant {
 pub struct OwnLock {
     /// The lock lasts while any copy of this is open.
     pub socket: Arc<OwnedFd>,
-    pub(super) keys: Vec<Key>,
+    /// With the slot that was won.
     pub(super) set: LockSet,
     pub(super) info: LockInfo,
+    pub(super) entry: Arc<Entry>,
     pub(super) backend: i32,
+    /// The backend's start, once the first heartbeat has asked for it.
+    pub(super) started: Arc<OnceLock<String>>,
     pub(super) host_index: usize,
     pub(super) taken_at: Moment,
-    /// When the backend was known to exist.
-    pub(super) seen_at: Moment,
 }
 
 /// The thread's end.
 pub struct Mailbox {
-    commands: Mutex<mpsc::Receiver<Command>>,
-    messages: mpsc::Sender<Message>,
-    wake: UnixStream,
+    pub(super) orders: Orders,
+    pub(super) messages: mpsc::Sender<Message>,
+    /// Each side writes a byte when it has news, so that the other can wait in poll(2).
+    pub(super) wake: UnixStream,
+    /// Set once the monitor relies on this worker's connection, and on no earlier one.
+    pub(super) is_adopted: Arc<AtomicBool>,
 }
 
 impl Mailbox {
-    pub fn new(
-        commands: mpsc::Receiver<Command>,
-        messages: mpsc::Sender<Message>,
-        wake: UnixStream,
-    ) -> Self {
-        Self { commands: Mutex::new(commands), messages, wake }
-    }
-
     pub fn send(&self, message: Message) {
         let _ = self.messages.send(message);
         let _ = (&self.wake).write(&[0]);
@@ -97,36 +107,34 @@ impl Mailbox {
         self.send(Message::Notice(notice));
     }
 
-    pub fn next_command(&self) -> Option<Command> {
-        let _ = (&self.wake).read(&mut [0; 64]);
-        match self.commands.lock().map(|commands| commands.try_recv()) {
-            Ok(Ok(command)) => Some(command),
-            Ok(Err(TryRecvError::Empty)) => None,
-            _ => Some(Command::Close),
+    /// Whether the monitor has dropped this worker. Ask before reading the orders, so that any later
+    /// order ends the next wait.
+    pub fn is_closed(&self) -> bool {
+        loop {
+            match (&self.wake).read(&mut [0; 64]) {
+                Ok(1..) => {}
+                Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => return false,
+                _ => return true,
+            }
         }
     }
 
-    /// The next command, unless it is time first.
-    pub fn await_command(&self, until: Option<Moment>) -> Option<Command> {
-        loop {
-            let command = self.next_command();
-            if command.is_some() || until.is_some_and(Moment::has_passed) {
-                return command;
-            }
-            sys::wait_readable(&[self.as_fd()], until.map(Moment::remaining));
-        }
+    pub fn is_cancelled(&self) -> bool {
+        self.is_closed() || self.orders.lock().release.is_some()
+    }
+
+    pub fn is_adopted(&self) -> bool {
+        self.is_adopted.load(SeqCst)
+    }
+
+    /// Until there is news from the monitor, or it is time.
+    pub fn wait(&self, until: Option<Moment>) {
+        sys::wait_readable(&[self.as_fd()], until.map(Moment::remaining));
     }
 }
 
 impl AsFd for Mailbox {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.wake.as_fd()
-    }
-}
-
-impl Command {
-    /// Whether it ends a wait.
-    pub(super) fn is_cancellation(&self) -> bool {
-        matches!(self, Self::Close | Self::Lock(LockCommand::Release { .. }))
     }
 }

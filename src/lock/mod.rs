@@ -1,34 +1,24 @@
 //! Getting, keeping and listing advisory locks. Nothing here knows about the job's processes, prints,
-//! or picks an exit status.
+//! or picks an exit status. What follows from an answer is decided in `model::protocol`.
 
-mod acquire;
-mod attempt;
-mod backend;
-mod capacity;
-mod fence;
-mod grant;
-mod hand_over;
+mod evict;
 mod hold;
-mod inspect;
-mod line;
 mod mailbox;
-mod nest;
-mod predecessor;
-mod queue;
-mod reclaim;
-mod redial;
+mod record;
 mod request;
-mod server_queue;
+mod server;
 mod sessions;
 mod sql;
-mod startup;
-mod timestamp;
 mod wait;
 mod worker;
 
-pub use attempt::{Availability, check};
-pub use inspect::{Listing, list, resolve};
-pub use mailbox::{Command, FindSessions, Grant, Message, Progress};
+pub use evict::{Eviction, evict};
+pub use hold::clean_up_after_monitor;
+pub use mailbox::{FindSessions, Grant, Message, Orders, Pending, Progress};
+pub use record::{SCHEMA, history, init};
 pub use request::{Nesting, Request};
-pub use sessions::end_sessions_now;
+pub use server::inspect::{Listing, list, resolve};
+pub use wait::{Availability, check};
 pub use worker::Worker;
+
+pub use crate::pg::last_answer_at;

@@ -1,30 +1,27 @@
 //! What the options say about the lock.
 
-use super::sql;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use super::sql::Scope;
 use crate::model::identity::Keepalive;
-use crate::model::key::KeySpec;
-use crate::model::lease::Lease;
+use crate::model::key::Key;
 use crate::model::lock_info::OuterHolder;
-use crate::model::lock_set::Sharing;
 use crate::model::notice::Notify;
-use crate::model::time::{Moment, WaitPolicy};
+use crate::model::options::LockOptions;
+use crate::model::record::RunId;
+use crate::model::session::run_tag;
 use crate::pg::{Dial, Settings};
 
 pub struct Request {
     pub settings: Settings,
-    /// KEY first, then those of `--also`.
-    pub keys: Vec<KeySpec>,
-    pub sharing: Sharing,
-    pub wait: WaitPolicy,
-    /// The end of `--connect-wait`.
-    pub connect_until: Option<Moment>,
-    pub lease: Lease,
+    pub options: LockOptions,
     pub application: String,
     pub keepalive: Keepalive,
-    pub xact: bool,
-    pub server_queue: bool,
-    pub fence: bool,
-    pub tag_sessions: bool,
+    /// The name of the command or the script, and the pid that `--list` shows.
+    pub program: String,
+    pub pid: u32,
+    /// What this process's runs have in common.
+    pub run: RunId,
     /// Whether anybody would read a warning.
     pub warns: bool,
     pub nesting: Nesting,
@@ -40,8 +37,19 @@ pub struct Nesting {
 }
 
 impl Request {
-    pub(super) fn scope(&self) -> sql::Scope {
-        if self.xact { sql::Scope::Transaction } else { sql::Scope::Session }
+    /// Under `--tag-sessions`, the tag for KEY in this database.
+    pub fn tag(&self, key: Key, database: &str) -> Option<String> {
+        self.options.tag_sessions.then(|| run_tag(key, database, &self.run.to_string()))
+    }
+
+    /// An id that no row has had. An earlier one may have been marked as waited out.
+    pub(super) fn new_run(&self) -> RunId {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        self.run.numbered(COUNT.fetch_add(1, Relaxed))
+    }
+
+    pub(super) fn scope(&self) -> Scope {
+        if self.options.xact { Scope::Transaction } else { Scope::Session }
     }
 
     pub(super) fn dial<'a>(&'a self, notify: Notify<'a>) -> Dial<'a> {

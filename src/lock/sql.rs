@@ -16,6 +16,9 @@ pub const THIS_DATABASE: &str =
 pub const NOW: &str = "date_part('epoch', clock_timestamp())";
 /// The start of a backend in `pg_stat_get_activity`, in a form that no setting changes.
 pub const BACKEND_START: &str = "date_part('epoch', backend_start)::numeric";
+/// The record's schema. It is the cheapest way to ask, but is out of date in a transaction that has been
+/// open for a while, and in a statement that has blocked.
+pub const RECORD: &str = "to_regnamespace('pglock')::oid AS record";
 /// For a transaction that notifies. Its commit takes a lock that another client's commit may hold
 /// for as long as a synchronous standby is down, and a notification is not worth waiting for.
 pub const BEFORE_NOTIFYING: &str =
@@ -66,7 +69,7 @@ pub fn is_free(key: Key, shared: bool) -> String {
 
 /// Whether nobody holds this marker. A failed test may only have met another test, which unlike a
 /// holder of the marker also keeps a shared lock out.
-fn is_unheld(marker: Key) -> String {
+pub fn is_unheld(marker: Key) -> String {
     let (exclusively, shared) = (is_free(marker, false), is_free(marker, true));
     format!("({exclusively} OR NOT {shared} OR {exclusively})")
 }
@@ -76,15 +79,10 @@ pub fn nobody_reclaims(keys: &[Key]) -> String {
     join(keys.iter().map(|key| is_unheld(key.reclaim_marker())), " AND ")
 }
 
-/// Whether no leader has any of these keys on offer. Only a holder of the keys may ask, so that an
-/// exclusive one never meets another test, and can rely on a "no".
+/// Whether no leader on 0.2 has any of these keys on offer. Only a holder of the keys may ask, so that
+/// a follower on 0.2 never meets another test.
 pub fn nobody_offers(keys: &[Key]) -> String {
     join(keys.iter().map(|key| is_unheld(key.offer_marker())), " AND ")
-}
-
-/// Whether each of these keys is on offer. Here too, only their holder may ask.
-pub fn all_are_offered(keys: &[Key]) -> String {
-    join(keys.iter().map(|key| format!("NOT {}", is_unheld(key.offer_marker()))), " AND ")
 }
 
 fn slot_numbers(slots: Slots) -> String {
@@ -185,4 +183,16 @@ pub fn to_transaction_scope(set: &LockSet) -> String {
 pub fn wake_waiters(key: Key, payload: &str) -> String {
     let nobody_waits = is_free(key.low_marker(), false);
     format!("CASE WHEN NOT {nobody_waits} THEN pg_notify('{}', {payload}) END", key.channel())
+}
+
+/// Whether this role is a superuser, or can become one. It reads no catalog that may be closed to us:
+/// a superuser is a member of every role, and 10 is the first superuser.
+pub fn is_superuser(role: &str) -> String {
+    format!("pg_has_role({role}, 10::oid, 'MEMBER')")
+}
+
+/// Whether a row of [`LOCKS`] is for this key.
+pub fn is_lock_on(key: Key) -> String {
+    let (high, low, kind) = key.columns();
+    format!("(classid, objid, objsubid) = ('{high}', '{low}', {kind})")
 }

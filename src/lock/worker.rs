@@ -1,53 +1,69 @@
-//! The thread that owns a connection: commands go in, and messages come out.
+//! The thread that owns a connection: it reads the monitor's orders, and sends messages.
 //!
 //! The monitor never joins the thread, because a query on a silent link does not return.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
 
-use super::mailbox::{Command, Mailbox, Message, OwnLock};
-use super::{Request, acquire, reclaim};
+use super::mailbox::{Mailbox, Message, Orders, OwnLock};
+use super::{Request, hold, wait};
 use crate::sys;
 
 /// The monitor's end.
 pub struct Worker {
-    commands: mpsc::Sender<Command>,
     messages: mpsc::Receiver<Message>,
-    /// Each side writes a byte for whatever it sends, so that the other can wait in poll(2).
     wake: UnixStream,
+    is_adopted: Arc<AtomicBool>,
     has_ended: bool,
 }
 
 impl Worker {
-    /// `after_outage` says that an earlier worker of this process has lost its connection.
-    pub fn acquire(request: Arc<Request>, after_outage: bool) -> io::Result<Self> {
-        Self::start(move |mailbox| acquire::run(&request, mailbox, after_outage))
+    /// `after_loss` says that an earlier worker of this process has lost the lock.
+    pub fn acquire(request: Arc<Request>, orders: &Orders, after_loss: bool) -> io::Result<Self> {
+        Self::start(orders, move |mailbox| wait::run(&request, mailbox, after_loss))
     }
 
-    pub fn reclaim(request: Arc<Request>, lock: OwnLock) -> io::Result<Self> {
-        Self::start(move |mailbox| reclaim::run(&request, mailbox, &lock))
+    pub fn reclaim(request: Arc<Request>, orders: &Orders, lock: OwnLock) -> io::Result<Self> {
+        Self::start(orders, move |mailbox| hold::reclaim(&request, mailbox, &lock))
     }
 
-    fn start(body: impl FnOnce(&Arc<Mailbox>) + Send + 'static) -> io::Result<Self> {
+    fn start(
+        orders: &Orders,
+        body: impl FnOnce(&Arc<Mailbox>) + Send + 'static,
+    ) -> io::Result<Self> {
         let (wake, thread_wake) = UnixStream::pair()?;
         wake.set_nonblocking(true).and(thread_wake.set_nonblocking(true))?;
-        let ((commands, command_receiver), (message_sender, messages)) =
-            (mpsc::channel(), mpsc::channel());
-        let mailbox = Mailbox::new(command_receiver, message_sender, thread_wake);
+        let ((sender, messages), is_adopted) = (mpsc::channel(), Arc::default());
+        let mailbox = Mailbox {
+            orders: orders.clone(),
+            messages: sender,
+            wake: thread_wake,
+            is_adopted: Arc::clone(&is_adopted),
+        };
         sys::spawn_thread("lock", move || body(&Arc::new(mailbox)))?;
-        Ok(Self { commands, messages, wake, has_ended: false })
+        Ok(Self { messages, wake, is_adopted, has_ended: false })
     }
 
-    pub fn send(&self, command: Command) {
-        let _ = self.commands.send(command);
+    /// Has it read the orders again.
+    pub fn wake(&self) {
         let _ = (&self.wake).write(&[0]);
     }
 
+    /// Tells a reclaiming worker that the old connection is no longer used.
+    pub fn adopt(&self) {
+        self.is_adopted.store(true, SeqCst);
+        self.wake();
+    }
+
     pub fn messages(&mut self) -> Vec<Message> {
-        self.has_ended |= matches!((&self.wake).read(&mut [0; 64]), Ok(0));
+        // A thread that ends with our bytes unread resets the socket.
+        self.has_ended |= match (&self.wake).read(&mut [0; 64]) {
+            Ok(length) => length == 0,
+            Err(error) => error.kind() != io::ErrorKind::WouldBlock,
+        };
         self.messages.try_iter().collect()
     }
 

@@ -1,80 +1,60 @@
 //! What the supervisor and its lock worker tell each other, and how a run can end.
 
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use super::time::Moment;
 
-/// From the supervisor to the lock worker.
+/// How the monitor wants the lock let go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LockCommand {
-    /// Confirm the lock, and look for an earlier holder that wants it back.
-    Check,
-    /// The job is about to start, so leave the queue.
-    Keep,
-    /// Give the lock back to an earlier holder, and wait again.
-    GiveBack,
-    /// End the statements that earlier runs left under the key's tag.
-    EndEarlierSessions,
-    /// Let go of the lock, or stop waiting for it. `hand_over` names the next in line, who may then
-    /// skip the start delay of `--survive`.
-    Release { hand_over: bool },
+pub struct Release {
+    /// Whether a job has run under it and is gone, which proves that every earlier job is gone too.
+    pub after_job: bool,
+    /// Name the next in line, who may then skip the start delay of `--survive`.
+    pub hand_over: bool,
 }
 
-/// From the lock worker to the supervisor.
+/// From a lock worker to the monitor.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum LockEvent {
+    /// The lock is held, and the job cannot start yet. The time to wait no longer counts.
+    Won,
+    /// The job may start. The lock was held when a statement was sent at `sent_at`.
     Acquired {
         sent_at: Moment,
-        predecessor: Predecessor,
-        /// Whether any session carries the tag of an earlier run that this one must end.
-        earlier_sessions: bool,
+        taken_at: Moment,
     },
     /// Outer holders have every lock that this run needs.
     Borrowed,
-    /// The server has answered a statement that was sent at this moment, and the lock was held.
+    /// The run has a row in the record, or is about to.
+    Recorded,
+    /// The row has its end, or never will.
+    EndRecorded,
+    /// The backend that holds the lock has answered a statement that was sent at this moment.
     Heartbeat {
         sent_at: Moment,
     },
-    /// The answer to [`LockCommand::Check`].
-    Checked {
-        sent_at: Moment,
-        wanted_back: bool,
-    },
-    /// The last holder's release was announced only after we had won.
-    ReleaseHeard,
     /// The connection has failed, for this reason.
     Disconnected(String),
-    /// The lock is held again, on a new connection.
+    /// While reclaiming: no old backend of ours has the lock on the primary.
+    Revoked,
+    /// The lock is held on a new connection. With `was_kept`, the old one had it until then.
     Reclaimed {
         sent_at: Moment,
+        was_kept: bool,
     },
     /// While reclaiming: somebody else has the lock and does not give it back.
     Taken,
+    Evicted,
     /// Sessions are still being waited for. `denied` says that our role may not end them.
     SessionsRemain {
         denied: bool,
     },
     SessionsEnded,
-    /// The time to wait is over.
-    Busy,
-    Failed(Failure),
+    /// There will be no job, and the server holds nothing for us.
+    GaveUp(Outcome),
     /// The server holds nothing for us any more.
     Released,
-}
-
-/// What a winner knows of the lock's last holder.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Predecessor {
-    /// It let go, it was no pglock, or we never waited behind it.
-    Gone,
-    /// It was a pglock, and announced no release.
-    Silent,
-    /// The server's queue granted the lock, with no look at whether anybody is taking it back.
-    Unknown,
-    /// Our own connection has just failed, and so may its have. It has until then to show up.
-    MayReconnectBy(Moment),
-    /// It let go under `--survive`, and left the key to us alone.
-    HandedOver,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,7 +76,29 @@ pub enum Outcome {
     TimedOut,
     Lost,
     Busy,
+    /// With `--once`, an earlier run has succeeded.
+    AlreadyDone,
+    /// With `--once`, an earlier run has failed with this status, which is not 0.
+    AlreadyFailed(Option<u8>),
     Failed(Failure),
+}
+
+impl Outcome {
+    /// Its name in `--log` and in the record.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ran(_) => "ran",
+            Self::Busy | Self::AlreadyDone | Self::AlreadyFailed(_) => "busy",
+            Self::Lost => "lost",
+            Self::Stopped(_) | Self::TimedOut => "stopped",
+            Self::Failed(_) => "error",
+        }
+    }
+}
+
+/// The status as a shell shows it.
+pub fn shell_status(status: ExitStatus) -> i32 {
+    status.code().unwrap_or(128 + status.signal().unwrap_or_default())
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -106,6 +108,9 @@ pub enum LossReason {
     NoAnswer,
     /// The connection did not come back within the time of `--survive`.
     OutageTooLong,
+    /// It was found out on another connection.
+    Revoked,
     Taken,
+    Evicted,
     OuterHolderLost,
 }

@@ -1,7 +1,7 @@
 //! How a pglock appears in `pg_stat_activity`, and how `--list` reads that back.
 
 use super::key::KeySpec;
-use super::text::{fit_host, sql_literal, without_password};
+use super::text::{fit_host, in_ascii, sql_literal, without_password};
 
 /// The server keeps this much of an application name, and only printable ASCII.
 const MAX_NAME: usize = 63;
@@ -62,12 +62,9 @@ pub struct Keepalive {
 
 impl Keepalive {
     pub fn new(message: Option<&str>, keys: &[KeySpec], application: &str) -> Self {
-        let spell =
-            |c: char| if c.is_ascii() { c.to_string() } else { c.escape_unicode().to_string() };
-        let in_ascii = |text: &str| sql_literal(&text.chars().map(spell).collect::<String>());
         Self {
             unicode: keepalive(message, keys, application, &sql_literal),
-            ascii: keepalive(message, keys, application, &in_ascii),
+            ascii: keepalive(message, keys, application, &|text| sql_literal(&in_ascii(text))),
         }
     }
 }

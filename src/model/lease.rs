@@ -9,13 +9,10 @@ use anyhow::{Result, ensure};
 
 use crate::model::duration::brief;
 
-/// How long a winner leaves a holder that may have lost its connection to take the lock back.
-pub const RECLAIM_GRACE: Duration = Duration::from_secs(1);
-
 const DEFAULT_TTL: Duration = Duration::from_secs(60);
 const SHORTEST_TTL: Duration = Duration::from_millis(100);
 /// The server's timeouts are 32-bit milliseconds.
-const LONGEST_TTL: Duration = Duration::from_secs(24 * 24 * 3600);
+pub const LONGEST_TTL: Duration = Duration::from_secs(24 * 24 * 3600);
 const SHORTEST_OUTAGE: Duration = Duration::from_secs(1);
 const SHORTEST_KEEPALIVE: Duration = Duration::from_millis(10);
 
@@ -26,6 +23,12 @@ pub struct Lease {
     pub kill_after: Duration,
     /// The longest outage that the job runs through, with `--survive`.
     pub survive: Option<Duration>,
+}
+
+/// The silence after which a job gets KILL, where another may start after `until_expiry`. The readers
+/// of the record count on this, whatever their version.
+pub fn until_kill(until_expiry: Duration) -> Duration {
+    until_expiry - until_expiry / 12
 }
 
 impl Lease {
@@ -120,7 +123,7 @@ impl Lease {
         Ok(lease)
     }
 
-    /// How long a winner holds the lock before it starts its job, under `--survive`.
+    /// How long a winner under `--survive` holds the lock before it starts, where there is no record.
     pub fn start_delay(&self) -> Duration {
         2 * self.survive.unwrap_or_default()
     }
@@ -137,7 +140,7 @@ impl Lease {
 
     /// The silence after which the job gets KILL.
     pub fn until_kill(&self) -> Duration {
-        self.until_expiry() - self.until_expiry() / 12
+        until_kill(self.until_expiry())
     }
 
     /// The silence after which a job is no longer worth starting.
@@ -145,9 +148,15 @@ impl Lease {
         self.until_expiry() / 2
     }
 
-    /// The silence after which a new connection is tried, under `--survive`.
-    pub fn until_reconnect(&self) -> Option<Duration> {
-        self.survive.map(|outage| self.keepalive + outage / 2)
+    /// How long an answer may take before the primary is looked for on other connections.
+    pub fn until_search(&self) -> Duration {
+        // A slow link is no reason, however short the keepalive.
+        self.keepalive.max(Duration::from_secs(1)).min(self.until_expiry() / 4)
+    }
+
+    /// The silence after which that begins, for a holder.
+    pub fn until_reconnect(&self) -> Duration {
+        self.keepalive + self.until_search()
     }
 
     /// How long the monitor may stay stopped before it has to wake and send a heartbeat.
@@ -197,7 +206,7 @@ mod tests {
             assert!(lease.keepalive + outage + outage / 7 < lease.until_term());
             assert!(lease.until_kill() < lease.start_delay().min(lease.ttl));
             assert!(lease.until_overdue() < lease.until_stale());
-            assert!(Some(lease.until_overdue()) < lease.until_reconnect());
+            assert!(lease.until_reconnect() < lease.until_term());
         }
         assert!(accepted > 10_000);
     }

@@ -22,7 +22,7 @@ pub struct LockInfo {
     pub survives_in: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HeldKey {
     pub key: Key,
     pub backend: i32,

@@ -6,6 +6,8 @@ use std::time::Duration;
 use super::blocker::Blocker;
 use super::event::LossReason;
 use super::listing::Entry;
+use super::protocol::succession::Delay;
+use super::record::PastRun;
 
 /// Where to tell the user something.
 pub type Notify<'a> = &'a dyn Fn(Notice);
@@ -34,7 +36,9 @@ pub enum Notice {
     },
     NoAnswerInTime,
     FollowedProcessEnded,
-    Delaying(Duration),
+    Delaying(Duration, Delay),
+    AlreadyDone,
+    AlreadyFailed(Box<PastRun>),
     GivingBack,
     LostBeforeStart {
         reason: LossReason,
@@ -86,6 +90,7 @@ pub enum Notice {
     },
     SessionsAbandoned,
 
+    EndNotRecorded(Option<String>),
     Released,
     ReleaseUnconfirmed(Option<String>),
 }

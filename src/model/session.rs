@@ -12,8 +12,6 @@ pub struct JobSessions {
     pub sockets: Vec<JobSocket>,
     /// Whether the job may have had others, which could not be read.
     pub has_unread: bool,
-    /// The run's tag, under `--tag-sessions`.
-    pub tag: Option<String>,
 }
 
 /// A socket that one of the job's processes had open, and that nobody has open now.

@@ -19,6 +19,11 @@ pub fn is_control(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
+/// Drops white space, and the byte order mark that a file saved by Windows may begin with.
+pub fn trim(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
+}
+
 /// Hides the password of a connection string that was typed where none belongs.
 pub fn without_password(text: &str) -> String {
     let in_url = text.find(":/").and_then(|scheme| {
@@ -33,6 +38,12 @@ pub fn without_password(text: &str) -> String {
         text.replace_range(keyword + "password=".len().., "***");
     }
     text
+}
+
+/// Spells out every character that a database's encoding may lack.
+pub fn in_ascii(text: &str) -> String {
+    let spell = |c: char| if c.is_ascii() { c.to_string() } else { c.escape_unicode().to_string() };
+    text.chars().map(spell).collect()
 }
 
 /// A literal that means the same whatever `standard_conforming_strings` is.

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::time::Duration;
 
 use nix::sys::socket::{Shutdown, shutdown};
@@ -27,6 +27,26 @@ pub struct Connection {
     client: Client,
     socket: Socket,
     pub endpoint: Endpoint,
+    pub on_stall: Option<OnStall>,
+}
+
+/// What to do when a query has gone unanswered for a time. The query goes on waiting.
+#[derive(Clone)]
+pub struct OnStall {
+    pub after: Duration,
+    /// The reference can be upgraded for as long as the query waits.
+    pub act: Arc<dyn Fn(Weak<()>) + Send + Sync>,
+}
+
+static LAST_ANSWER_AT: Mutex<Option<Moment>> = Mutex::new(None);
+
+/// When a server last got on with a login or answered a query, on any connection.
+pub fn last_answer_at() -> Option<Moment> {
+    *LAST_ANSWER_AT.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) fn note_answer() {
+    *LAST_ANSWER_AT.lock().unwrap_or_else(PoisonError::into_inner) = Some(Moment::now());
 }
 
 /// Everything it takes to connect to one address in one way, and to do so again.
@@ -45,6 +65,7 @@ pub struct Endpoint {
 }
 
 pub struct Notification {
+    pub sender: i32,
     pub channel: String,
     pub payload: String,
 }
@@ -100,7 +121,8 @@ impl Endpoint {
         let client = config.connect(connector).map_err(|error| explain(error, deadline))?;
         let (timer, socket) = found.get().expect("a connected client has run its connector");
         timer.iter().for_each(JoinHandle::abort);
-        Ok(Connection { client, socket: socket.clone(), endpoint: self.clone() })
+        note_answer();
+        Ok(Connection { client, socket: socket.clone(), endpoint: self.clone(), on_stall: None })
     }
 
     /// Runs statements on a connection of their own.
@@ -132,9 +154,18 @@ impl Connection {
     /// Runs statements in one round trip. A missed deadline ends the connection.
     pub fn query(&mut self, sql: &str, deadline: Option<Moment>) -> Result<Answer, DbError> {
         let timer = self.socket.shut_down_at(deadline);
+        let waiting = Arc::new(());
+        let stall = self.on_stall.clone().map(|OnStall { after, act }| {
+            let waiting = Arc::downgrade(&waiting);
+            self.socket.runtime.spawn(async move {
+                tokio::time::sleep(after).await;
+                act(waiting);
+            })
+        });
         let messages = self.client.simple_query(sql);
-        timer.iter().for_each(JoinHandle::abort);
+        timer.iter().chain(&stall).for_each(JoinHandle::abort);
         let messages = messages.map_err(|error| explain(error, deadline))?.into_iter();
+        note_answer();
         let rows = messages.filter_map(|message| match message {
             SimpleQueryMessage::Row(row) => Some(Row(row)),
             _ => None,
@@ -142,18 +173,29 @@ impl Connection {
         Ok(Answer(rows.collect()))
     }
 
+    /// A notification that came with an earlier answer.
+    pub fn take_notification(&mut self) -> Result<Option<Notification>, DbError> {
+        if self.client.notifications().is_empty() { Ok(None) } else { self.read_notification() }
+    }
+
+    fn read_notification(&mut self) -> Result<Option<Notification>, DbError> {
+        // The untimed iterator would not let the runtime see that the socket is readable.
+        let next = self.client.notifications().timeout_iter(Duration::from_millis(1)).next()?;
+        Ok(next.map(|it| Notification {
+            sender: it.process_id(),
+            channel: it.channel().to_owned(),
+            payload: it.payload().to_owned(),
+        }))
+    }
+
     /// Sleeps until a notification comes, `interrupt` is readable or it is time. The end of the
     /// connection is an error, at once.
     pub fn idle(&mut self, interrupt: BorrowedFd<'_>, until: Moment) -> Result<Wake, DbError> {
         let mut readable = false;
         loop {
-            if readable || !self.client.notifications().is_empty() {
-                // The untimed iterator would not let the runtime see that the socket is readable.
-                let moment = Duration::from_millis(1);
-                if let Some(it) = self.client.notifications().timeout_iter(moment).next()? {
-                    let (channel, payload) = (it.channel().to_owned(), it.payload().to_owned());
-                    return Ok(Wake::Notified(Notification { channel, payload }));
-                }
+            let next = if readable { self.read_notification() } else { self.take_notification() };
+            if let Some(notification) = next? {
+                return Ok(Wake::Notified(notification));
             }
             if self.client.is_closed() {
                 return Err(closed());

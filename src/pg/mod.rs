@@ -16,7 +16,7 @@ mod syntax;
 mod tls;
 mod tls_stream;
 
-pub use connection::{Connection, Endpoint, Notification, Wake};
+pub use connection::{Connection, Endpoint, Notification, OnStall, Wake, last_answer_at};
 pub use dial::Dial;
 pub use error::{DbError, DbErrorKind};
 pub use password_command::PasswordCommand;

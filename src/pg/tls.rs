@@ -239,7 +239,6 @@ fn add_directory(context: &mut SslContextBuilder, path: &str) -> Result<(), Erro
 
 /// OpenSSL's complaint, without its source locations.
 pub fn reason(stack: &ErrorStack) -> &'static str {
-    sys::load_tls_error_strings();
     stack.errors().iter().find_map(|error| error.reason()).unwrap_or("it is unreadable")
 }
 

@@ -15,6 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_openssl::SslStream;
 
 use super::certificate::is_issued_to;
+use super::connection::note_answer;
 use super::tls::{self, Mode, Tls};
 use super::{DbError, DbErrorKind};
 use crate::sys;
@@ -60,6 +61,7 @@ impl TlsConnect<Socket> for Handshake {
 impl Handshake {
     async fn perform(self, socket: Socket) -> Result<Stream, DbError> {
         self.begun.store(true, Relaxed);
+        note_answer();
         let refused = |why: &str| DbErrorKind::Refused.because(format_args!("TLS failed: {why}"));
         let ssl =
             self.tls.prepare(&self.host).map_err(|error| DbErrorKind::Settings.because(error))?;
@@ -77,6 +79,7 @@ impl Handshake {
                     .because(format_args!("TLS failed: {}", tls::explain(&error))),
             });
         }
+        note_answer();
         let ssl = stream.ssl();
         if self.tls.mode == Mode::VerifyFull
             && !ssl.peer_certificate().is_some_and(|theirs| is_issued_to(&theirs, &self.host))

@@ -1,25 +1,21 @@
 //! What `--list` prints: a table for people, JSON for programs.
 
-use std::io::stdout;
-
 use serde::Serialize;
-use unicode_width::UnicodeWidthStr;
 
+use super::table;
 use crate::model::duration::brief;
 use crate::model::key::derived::LockMode;
 use crate::model::listing::{Entry, State};
-use crate::model::text::{fit, fit_host, is_control, printable};
+use crate::model::text::is_control;
 
 const HEADINGS: [&str; 11] = [
     "DATABASE", "KEY", "MODE", "STATE", "HOST", "PROGRAM", "PID", "USER", "BACKEND", "AGE",
     "MESSAGE",
 ];
-/// The columns that may be cut to fit a terminal, down to the width of their headings.
-const ELASTIC: [&str; 5] = ["DATABASE", "HOST", "PROGRAM", "USER", "MESSAGE"];
 
 /// The fields are documented, and scripts rely on them.
 #[derive(Serialize)]
-struct Record<'a> {
+struct Fields<'a> {
     key: String,
     name: Option<&'a str>,
     database: Option<&'a str>,
@@ -40,7 +36,7 @@ struct Record<'a> {
     query: Option<&'a str>,
 }
 
-fn records(entries: &[Entry]) -> impl Iterator<Item = Record<'_>> {
+fn records(entries: &[Entry]) -> impl Iterator<Item = Fields<'_>> {
     let groups = entries.chunk_by(|left, right| {
         (left.key, &left.database, left.state == State::Held)
             == (right.key, &right.database, right.state == State::Held)
@@ -48,7 +44,7 @@ fn records(entries: &[Entry]) -> impl Iterator<Item = Record<'_>> {
     groups.flat_map(|group| group.iter().zip(1..)).map(|(entry, position)| {
         let (identity, is_held, activity) =
             (entry.identity(), entry.state == State::Held, &entry.activity);
-        Record {
+        Fields {
             key: entry.key.to_string(),
             name: entry.name.as_deref(),
             database: entry.database.as_deref(),
@@ -72,8 +68,11 @@ fn records(entries: &[Entry]) -> impl Iterator<Item = Record<'_>> {
 }
 
 pub fn json(entries: &[Entry]) -> serde_json::Result<String> {
-    Ok(escape_controls(&serde_json::to_string_pretty(&records(entries).collect::<Vec<_>>())?)
-        + "\n")
+    to_json(&records(entries).collect::<Vec<_>>())
+}
+
+pub(super) fn to_json(value: &impl Serialize) -> serde_json::Result<String> {
+    Ok(escape_controls(&serde_json::to_string_pretty(value)?) + "\n")
 }
 
 /// JSON itself escapes only the control characters below space.
@@ -85,7 +84,6 @@ pub(super) fn escape_controls(json: &str) -> String {
     json.chars().map(escape).collect()
 }
 
-/// At a terminal, fits the table into its width as far as cutting text can.
 pub fn table(entries: &[Entry], with_database: bool) -> String {
     let first = usize::from(!with_database);
     let headings = &HEADINGS[first..];
@@ -105,36 +103,7 @@ pub fn table(entries: &[Entry], with_database: bool) -> String {
             entry.age().map(brief),
             record.message.or(query),
         ];
-        cells.into_iter().skip(first).map(|cell| printable(&cell.unwrap_or_default())).collect()
+        cells.into_iter().skip(first).collect()
     });
-    let rows: Vec<Vec<String>> =
-        [headings.iter().map(|&it| it.to_owned()).collect()].into_iter().chain(rows).collect();
-
-    let widest_cell = |column: usize| rows.iter().map(|row| row[column].width()).max().unwrap_or(0);
-    let mut widths: Vec<usize> = (0..headings.len()).map(widest_cell).collect();
-    let total =
-        |widths: &[usize], gap: usize| widths.iter().sum::<usize>() + (widths.len() - 1) * gap;
-    let width =
-        terminal_size::terminal_size_of(stdout()).map_or(usize::MAX, |(width, _)| width.0.into());
-    let gap = if total(&widths, 2) <= width { 2 } else { 1 };
-    while total(&widths, gap) > width {
-        let can_shrink = |&column: &usize| {
-            ELASTIC.contains(&headings[column]) && widths[column] > headings[column].len()
-        };
-        match (0..headings.len()).filter(can_shrink).max_by_key(|&column| widths[column]) {
-            Some(widest) => widths[widest] -= 1,
-            None => break,
-        }
-    }
-
-    let line = |row: &Vec<String>| {
-        let cells = row.iter().zip(&widths).zip(headings).map(|((cell, &width), &heading)| {
-            let cell =
-                if heading == "HOST" { fit_host(cell, width, '…') } else { fit(cell, width) };
-            let padding = " ".repeat(width + gap - cell.width().min(width));
-            cell + &padding
-        });
-        cells.collect::<String>().trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
+    table::lay_out(headings, rows)
 }

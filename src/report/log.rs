@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::sync::mpsc;
@@ -11,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
-use crate::model::event::Outcome;
+use crate::model::event::{Outcome, shell_status};
 use crate::model::key::{Key, KeySpec};
 use crate::model::text::without_password;
 use crate::model::time::Moment;
@@ -28,7 +27,7 @@ pub struct RunLog {
 }
 
 /// What is known of one run so far.
-pub struct Record {
+pub struct LogEntry {
     pub key: Option<Key>,
     pub database: Option<String>,
     began: Moment,
@@ -50,7 +49,7 @@ struct Line {
     ran_seconds: Option<f64>,
 }
 
-impl Record {
+impl LogEntry {
     pub fn job_started(&mut self) {
         self.job_started = Some(Moment::now());
     }
@@ -61,31 +60,25 @@ impl Record {
 }
 
 impl RunLog {
-    pub fn record(&self) -> Record {
+    pub fn entry(&self) -> LogEntry {
         let (key, database) = (self.key.known(), self.database.clone());
-        Record { key, database, began: Moment::now(), job_started: None, job_ended: None }
+        LogEntry { key, database, began: Moment::now(), job_started: None, job_ended: None }
     }
 
-    pub fn append(&self, record: Record, outcome: Outcome, status: ExitStatus) {
+    pub fn append(&self, entry: LogEntry, outcome: Outcome, status: ExitStatus) {
         let (now, seconds) = (Moment::now(), |span: Duration| span.as_millis() as f64 / 1000.0);
         let line = Line {
             time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
             host: sys::host_name(),
-            key: record.key.map(|key| key.to_string()),
+            key: entry.key.map(|key| key.to_string()),
             name: self.key.name.as_deref().map(without_password),
-            database: record.database,
-            outcome: match outcome {
-                Outcome::Ran(_) => "ran",
-                Outcome::Busy => "busy",
-                Outcome::Lost => "lost",
-                Outcome::Stopped(_) | Outcome::TimedOut => "stopped",
-                Outcome::Failed(_) => "error",
-            },
-            status: status.code().unwrap_or(128 + status.signal().unwrap_or_default()),
-            waited_seconds: seconds(record.job_started.unwrap_or(now).since(record.began)),
-            ran_seconds: record
+            database: entry.database,
+            outcome: outcome.name(),
+            status: shell_status(status),
+            waited_seconds: seconds(entry.job_started.unwrap_or(now).since(entry.began)),
+            ran_seconds: entry
                 .job_started
-                .map(|started| seconds(record.job_ended.unwrap_or(now).since(started))),
+                .map(|started| seconds(entry.job_ended.unwrap_or(now).since(started))),
         };
         let line =
             super::listing::escape_controls(&serde_json::to_string(&line).unwrap_or_default());

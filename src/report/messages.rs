@@ -7,10 +7,11 @@ use super::Verbosity;
 use crate::model::blocker::{Blocker, Reason};
 use crate::model::duration::brief;
 use crate::model::event::LossReason;
-use crate::model::key::KeySpec;
 use crate::model::lease::Lease;
 use crate::model::listing::Entry;
 use crate::model::notice::Notice;
+use crate::model::options::LockOptions;
+use crate::model::protocol::succession::Delay;
 use crate::model::signal;
 
 /// What the messages are about.
@@ -42,15 +43,14 @@ enum Level {
 }
 
 impl Subject {
-    pub fn new(keys: &[KeySpec], lease: Lease, busy_is_news: bool) -> Self {
-        let key = keys[0].to_string();
+    pub fn new(options: &LockOptions) -> Self {
         Self {
-            key,
-            lease,
+            key: options.keys[0].to_string(),
+            lease: options.lease,
             location: None,
             program: String::new(),
             job: JobKind::Command,
-            busy_is_news,
+            busy_is_news: options.busy_status != Some(0),
         }
     }
 
@@ -75,7 +75,11 @@ impl Subject {
             LossReason::NoAnswer => {
                 format!(
                     "no answer from the server for {}",
-                    brief(lease.until_reconnect().unwrap_or(lease.until_term()))
+                    brief(if lease.survive.is_some() {
+                        lease.until_reconnect()
+                    } else {
+                        lease.until_term()
+                    })
                 )
             }
             LossReason::OutageTooLong => {
@@ -84,13 +88,20 @@ impl Subject {
                     brief(lease.survive.unwrap_or_default())
                 )
             }
+            LossReason::Revoked => {
+                "another server is the primary now, or the backend was ended".into()
+            }
+            LossReason::Evicted => "evicted by pglock --evict".into(),
             LossReason::Taken => "another client has it, and does not give it back".into(),
             LossReason::OuterHolderLost => "the outer pglock no longer holds it".into(),
         }
     }
 
     pub(super) fn survive_advice(&self) -> Option<String> {
-        Some(format!("every contender needs --survive {}", brief(self.lease.survive?)))
+        Some(format!(
+            "every contender needs --survive {}, or run pglock --init",
+            brief(self.lease.survive?)
+        ))
     }
 }
 
@@ -155,7 +166,38 @@ fn words(subject: &Subject, notice: &Notice) -> (Level, String) {
             (Error, format!("cannot get {}: the server did not answer within the time to wait", subject.key))
         }
         Notice::FollowedProcessEnded => (Error, "the process to hold the lock for has ended".into()),
-        Notice::Delaying(delay) => (Step, format!("got {lock}; starting in {}", brief(*delay))),
+        Notice::Delaying(time, delay) => {
+            let starting = format!("got {lock}; starting in {}", brief(*time));
+            match delay {
+                Delay::Unfinished(run) => (
+                    Warning,
+                    format!("{starting}, when the lease of a run that recorded no end is over ({})", run.description),
+                ),
+                Delay::YoungRecord => (
+                    Warning,
+                    format!("{starting}: the record is newer than the start delay of --survive, and may lack a running job"),
+                ),
+                Delay::Requested | Delay::SilentHolder | Delay::Survive => (Step, starting),
+            }
+        }
+        Notice::AlreadyDone => (Step, format!("{lock} has already run with this ID")),
+        Notice::AlreadyFailed(run) => {
+            let how = match run.outcome.as_str() {
+                "ran" => "failed",
+                "stopped" => "was stopped",
+                _ => "was lost",
+            };
+            let status = run.status.map_or("no status".into(), |status| format!("status {status}"));
+            (
+                if subject.busy_is_news { Warning } else { Step },
+                format!(
+                    "{lock} with ID {} {how} on {}, started {}, with {status}; --retry runs it again",
+                    run.once.as_deref().unwrap_or_default(),
+                    run.host.as_deref().unwrap_or("?"),
+                    run.started
+                ),
+            )
+        }
         Notice::GivingBack => (Step, format!("giving {lock} back to a holder that lost its connection")),
         Notice::LostBeforeStart { reason, waiting_again } => {
             let lost = format!("lost {lock} before the job began: {}", subject.why(reason));
@@ -253,6 +295,13 @@ fn words(subject: &Subject, notice: &Notice) -> (Level, String) {
             (Error, "the job's SQL may still run: its sessions on the server were not seen to end".into())
         }
 
+        Notice::EndNotRecorded(why) => (
+            Warning,
+            format!(
+                "cannot record the end of this run of {lock}: {}",
+                why.as_deref().unwrap_or("the server did not take it in time, so the next run will wait out its lease")
+            ),
+        ),
         Notice::Released => (Step, format!("released {lock}")),
         Notice::ReleaseUnconfirmed(why) => (
             Warning,
@@ -294,7 +343,7 @@ pub(super) fn predicate(blocker: Option<&Blocker>) -> String {
     }
 }
 
-fn client(entry: &Entry) -> String {
+pub fn client(entry: &Entry) -> String {
     let Some(backend) = entry.backend else {
         return "a prepared transaction".into();
     };

@@ -3,10 +3,12 @@
 //! A thread writes to stderr, because stderr can block for ever and stopping a job must not. Where
 //! there is no thread, messages wait for the next [`flush`].
 
+pub mod history;
 pub mod listing;
 pub mod log;
 pub mod messages;
 pub mod progress;
+mod table;
 
 use std::fmt::Display;
 use std::io::{self, Write, stderr};

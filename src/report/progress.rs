@@ -9,6 +9,7 @@ use super::Verbosity;
 use super::messages::{self, Subject};
 use crate::model::blocker::Blocker;
 use crate::model::duration::brief;
+use crate::model::protocol::succession::Delay;
 use crate::model::time::Moment;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -18,6 +19,8 @@ pub struct ProgressLine {
     due: Option<Moment>,
     /// When the job will start, once the lock is held.
     starts_at: Option<Moment>,
+    /// Whether that is the start delay of `--survive`.
+    is_start_delay: bool,
     /// Whether the next description was asked for only in case the holder is our own ancestor.
     is_early: bool,
     told_of_wait: bool,
@@ -33,6 +36,7 @@ impl ProgressLine {
             began,
             due: None,
             starts_at: None,
+            is_start_delay: false,
             is_early: may_be_nested,
             told_of_wait: false,
             told_of_delay: false,
@@ -55,14 +59,17 @@ impl ProgressLine {
         self.due
     }
 
-    /// The lock is held, and the job starts after `delay`.
-    pub fn delay(&mut self, subject: &Subject, delay: Duration) {
-        (self.starts_at, self.due) = (Some(Moment::after(delay)), self.first_due(subject));
+    /// The lock is held, and the job starts after `time`.
+    pub fn delay(&mut self, subject: &Subject, time: Duration, delay: &Delay) {
+        (self.starts_at, self.due) = (Some(Moment::after(time)), self.first_due(subject));
+        self.is_start_delay = *delay == Delay::Survive;
     }
 
-    /// The lock has been given back.
+    /// The lock has been given back or lost.
     pub fn resume(&mut self, subject: &Subject) {
-        (self.starts_at, self.due) = (None, self.first_due(subject));
+        if self.starts_at.take().is_some() {
+            self.due = self.first_due(subject);
+        }
     }
 
     /// Shows what is due. Returns whether that takes a description of the holder, for [`Self::show`].
@@ -74,7 +81,7 @@ impl ProgressLine {
             return true;
         };
         let left = brief(Duration::from_secs(starts_at.remaining().as_secs_f64().ceil() as u64));
-        let advice = subject.survive_advice();
+        let advice = subject.survive_advice().filter(|_| self.is_start_delay);
         if is_watched() {
             let advice = advice.map(|advice| format!(": {advice}")).unwrap_or_default();
             super::show_progress(format_args!("locked; starting in {left}{advice}"));

@@ -5,15 +5,16 @@ use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::process::ExitStatus;
+use std::sync::Arc;
 use std::time::Duration;
 
 use libc::{SIGCONT, SIGSTOP};
 use nix::unistd::{Pid, setpgid, setsid};
 
-use super::plan::{Command, Plan};
+use super::plan::{CommandLine, Plan};
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::missing;
-use crate::job::process::{Job, ProcessGroupPolicy};
+use crate::job::process::{CommandTree, ProcessGroupPolicy};
 use crate::job::script::{self, Script, Stderr};
 use crate::job::script_tree::ScriptTree;
 use crate::job::signals::Inherited;
@@ -21,9 +22,8 @@ use crate::job::sockets::{Root, SocketWatch};
 use crate::job::tree::{StopSignal, Tree};
 use crate::lock::FindSessions;
 use crate::model::event::Failure;
-use crate::model::key::Key;
 use crate::model::lock_info::LockInfo;
-use crate::model::session::{JobSessions, nested_tags};
+use crate::model::session::nested_tags;
 use crate::model::time::{Moment, WaitPolicy};
 use crate::report;
 
@@ -41,7 +41,7 @@ pub struct JobHandle<'a> {
 }
 
 enum Processes<'a> {
-    Command(Job),
+    Command(CommandTree),
     /// The tree is looked at only once it has to be stopped.
     Script {
         script: &'a Script,
@@ -74,15 +74,15 @@ pub fn variables(info: &LockInfo, tag: Option<String>) -> Vec<(&'static str, Opt
 impl<'a> JobHandle<'a> {
     pub fn spawn(
         plan: &Plan,
-        command: &Command,
+        command: &CommandLine,
         variables: &[(&str, Option<String>)],
         group: ProcessGroupPolicy,
         inherited: &Inherited,
         switch: &DeadManSwitch,
     ) -> Result<Self, Failure> {
         let program = command.argv[0].display();
-        let job = Job::spawn(&command.argv, variables, group, inherited, switch);
-        leave_callers_group(plan.request.wait);
+        let job = CommandTree::spawn(&command.argv, variables, group, inherited, switch);
+        leave_callers_group(plan.request.options.wait);
         let job = job.map_err(|error| {
             if error.kind() != ErrorKind::NotFound {
                 return failed(Failure::CannotRun, format!("cannot run {program}: {error}"));
@@ -221,16 +221,12 @@ pub fn failed(failure: Failure, message: String) -> Failure {
 }
 
 /// How the lock worker can find the job's sessions, unless there can be none.
-pub fn session_finder(
-    watch: Option<&mut SocketWatch>,
-    tag: Option<impl Fn(Key, &str) -> String + Send + 'static>,
-) -> Option<FindSessions> {
+pub fn session_finder(watch: Option<&mut SocketWatch>, is_tagged: bool) -> Option<FindSessions> {
     let sockets = watch.map(SocketWatch::finish).unwrap_or_default();
-    if sockets.is_empty() && tag.is_none() {
+    if sockets.is_empty() && !is_tagged {
         return None;
     }
-    Some(Box::new(move |own_socket: BorrowedFd<'_>, own_backend, key, database: &str| {
-        let tag = tag.as_ref().map(|tag| tag(key, database));
-        JobSessions { tag, ..sockets.trace(own_socket, own_backend) }
+    Some(Arc::new(move |own_socket: BorrowedFd<'_>, own_backend| {
+        sockets.trace(own_socket, own_backend)
     }))
 }

@@ -1,6 +1,6 @@
-//! The lock as the monitor handles it: the current worker, and the sockets that keep the lock.
+//! The lock as the monitor handles it: the workers, and the sockets that keep the lock.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
@@ -8,25 +8,25 @@ use anyhow::Context;
 use nix::sys::socket::{Shutdown, shutdown};
 
 use crate::job::dead_man_switch::DeadManSwitch;
-use crate::lock::{Command, Grant, Message, Progress, Request, Worker};
-use crate::model::event::{LockCommand, LockEvent};
-use crate::model::key::Key;
+use crate::lock::{Grant, Message, Orders, Pending, Progress, Request, Worker};
+use crate::model::event::LockEvent;
 use crate::model::notice::Notice;
 
 pub struct LockHandle<'a> {
     request: &'a Arc<Request>,
     switch: &'a DeadManSwitch,
+    orders: Orders,
+    /// The server may still hold the lock for its connection, so that stays open until it is replaced.
     worker: Option<Worker>,
+    reclaimer: Option<Worker>,
     grant: Option<Grant>,
-    /// The server may still hold the lock for these, so they stay open until they are replaced.
-    retired: Vec<(Worker, Option<Arc<OwnedFd>>)>,
     outer_holders: Vec<UnixStream>,
     outer_holder_lost: bool,
 }
 
 pub enum Update {
     Event(LockEvent),
-    Granted { key: Key, location: String, database: String },
+    Granted,
     OuterHolderLost,
     Notice(Notice),
     Progress(Progress),
@@ -37,9 +37,10 @@ impl<'a> LockHandle<'a> {
         Self {
             request,
             switch,
+            orders: Orders::default(),
             worker: None,
+            reclaimer: None,
             grant: None,
-            retired: Vec::new(),
             outer_holders: Vec::new(),
             outer_holder_lost: false,
         }
@@ -49,39 +50,38 @@ impl<'a> LockHandle<'a> {
         self.grant.as_ref()
     }
 
-    pub fn acquire(&mut self, after_outage: bool) -> anyhow::Result<()> {
-        self.worker = Some(
-            Worker::acquire(Arc::clone(self.request), after_outage)
-                .context("cannot start a thread")?,
-        );
+    pub fn acquire(&mut self, after_loss: bool) -> anyhow::Result<()> {
+        let worker = Worker::acquire(Arc::clone(self.request), &self.orders, after_loss);
+        self.worker = Some(worker.context("cannot start a thread")?);
         Ok(())
     }
 
     /// If no thread can be had, the lease still stops the job in time.
-    pub fn reclaim(&mut self) {
-        let own = self.grant.as_ref().and_then(|grant| grant.own.clone());
-        let socket = own.as_ref().map(|own| Arc::clone(&own.socket));
-        self.retired.extend(self.worker.take().map(|worker| (worker, socket)));
-        self.worker = own.and_then(|own| Worker::reclaim(Arc::clone(self.request), own).ok());
-    }
-
-    pub fn send(&self, command: Command) {
-        if let Some(worker) = &self.worker {
-            worker.send(command);
+    pub fn reclaim(&mut self, is_broken: bool) {
+        self.order(|orders| orders.is_broken = is_broken);
+        if self.reclaimer.is_none() {
+            let own = self.grant.as_ref().and_then(|grant| grant.own.clone());
+            self.reclaimer = own
+                .and_then(|own| Worker::reclaim(Arc::clone(self.request), &self.orders, own).ok());
         }
     }
 
-    /// Returns the answer, if there is no worker to give one.
-    pub fn command(&self, command: LockCommand) -> Option<LockEvent> {
-        self.send(Command::Lock(command));
-        let is_release = matches!(command, LockCommand::Release { .. });
-        (is_release && self.worker.is_none())
-            .then(|| LockEvent::Disconnected("no connection".into()))
+    pub fn stop_reclaiming(&mut self) {
+        self.reclaimer = None;
+    }
+
+    pub fn order(&self, change: impl FnOnce(&mut Pending)) {
+        change(&mut self.orders.lock());
+        self.worker.iter().chain(&self.reclaimer).for_each(Worker::wake);
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let outer = self.outer_holders.iter().filter(|_| !self.outer_holder_lost);
-        self.worker.iter().filter_map(Worker::descriptor).chain(outer.map(AsFd::as_fd))
+        self.worker
+            .iter()
+            .chain(&self.reclaimer)
+            .filter_map(Worker::descriptor)
+            .chain(outer.map(AsFd::as_fd))
     }
 
     pub fn updates(&mut self, is_ready: impl Fn(BorrowedFd<'_>) -> bool) -> Vec<Update> {
@@ -90,28 +90,29 @@ impl<'a> LockHandle<'a> {
             self.outer_holder_lost = true;
             updates.push(Update::OuterHolderLost);
         }
-        let messages = self.worker.as_mut().map(Worker::messages).unwrap_or_default();
+        // Once the reclaimer has the lock, the old connection no longer matters.
+        let mut messages = self.reclaimer.as_mut().map(Worker::messages).unwrap_or_default();
+        let is_reclaimed = messages.iter().any(|message| matches!(message, Message::Granted(..)));
+        if !is_reclaimed {
+            messages.extend(self.worker.as_mut().map(Worker::messages).unwrap_or_default());
+        }
         for message in messages {
-            match message {
-                Message::Event(event) => updates.push(Update::Event(event)),
-                Message::Notice(notice) => updates.push(Update::Notice(notice)),
-                Message::Progress(progress) => updates.push(Update::Progress(progress)),
+            updates.push(match message {
+                Message::Event(event) => Update::Event(event),
+                Message::Notice(notice) => Update::Notice(notice),
+                Message::Progress(progress) => Update::Progress(progress),
                 Message::Granted(grant, outer_holders) => {
-                    let (location, database) = (grant.location.clone(), grant.database.clone());
-                    updates.push(Update::Granted {
-                        key: grant.info.keys[0].key,
-                        location,
-                        database,
-                    });
                     self.outer_holders.extend(outer_holders);
-                    self.grant = Some(*grant);
-                    if !self.retired.is_empty() {
+                    let old = self.grant.replace(*grant);
+                    if is_reclaimed {
                         // Without this, only a kill of the monitor would free the lock early.
                         let _ = self.share_with_parent();
-                        self.close_retired();
+                        close(old);
+                        self.worker = self.reclaimer.take().inspect(Worker::adopt);
                     }
+                    Update::Granted
                 }
-            }
+            });
         }
         updates
     }
@@ -124,18 +125,16 @@ impl<'a> LockHandle<'a> {
         self.switch.keep_connections(&sockets)
     }
 
-    /// Closes the connections even if their workers are stuck on them.
     pub fn disconnect(&mut self) {
         self.switch.drop_connections();
-        let socket = self.grant.take().and_then(|grant| grant.own).map(|own| own.socket);
-        self.retired.extend(self.worker.take().map(|worker| (worker, socket)));
-        self.close_retired();
-        (self.outer_holders, self.outer_holder_lost) = (Vec::new(), false);
+        close(self.grant.take());
+        *self = Self::new(self.request, self.switch);
     }
+}
 
-    fn close_retired(&mut self) {
-        for socket in self.retired.drain(..).filter_map(|(_, socket)| socket) {
-            let _ = shutdown(socket.as_raw_fd(), Shutdown::Both);
-        }
+/// Closes the connection even if its worker is stuck on it.
+fn close(grant: Option<Grant>) {
+    if let Some(own) = grant.and_then(|grant| grant.own) {
+        let _ = shutdown(own.socket.as_raw_fd(), Shutdown::Both);
     }
 }

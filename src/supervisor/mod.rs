@@ -23,7 +23,7 @@ use crate::job::signals::Inherited;
 use crate::sys::{self, SingleThreaded};
 use crate::{job, report};
 use channel::{Channel, Message};
-pub use plan::{Command, Plan, Work};
+pub use plan::{CommandLine, Plan, Work};
 
 /// Forks the monitor, and returns in the parent with the status to end with.
 pub fn run(plan: &Plan, single_threaded: SingleThreaded) -> Result<ExitStatus> {

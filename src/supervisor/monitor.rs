@@ -20,14 +20,14 @@ use crate::job::process::ProcessGroupPolicy;
 use crate::job::script::Script;
 use crate::job::signals::{Inherited, Signals};
 use crate::job::{self, tree};
-use crate::lock::{Command, Progress};
+use crate::lock::{self, Progress};
 use crate::model::event::{Failure, LockEvent, Outcome};
 use crate::model::lock_info::{LockInfo, ScriptHold};
 use crate::model::notice::Notice;
 use crate::model::signal::Recipient;
 use crate::model::time::Moment;
 use crate::report;
-use crate::report::log::Record;
+use crate::report::log::LogEntry;
 use crate::report::messages::{self, Subject};
 use crate::report::progress::ProgressLine;
 use crate::sys::{self, WakeTimer};
@@ -58,7 +58,7 @@ struct Monitor<'a> {
 
     subject: Subject,
     progress: Option<ProgressLine>,
-    record: Option<Record>,
+    log_entry: Option<LogEntry>,
 }
 
 pub fn run(plan: &Plan, parent: &Channel, switch: &DeadManSwitch, inherited: Inherited) -> Outcome {
@@ -108,7 +108,7 @@ impl<'a> Monitor<'a> {
             control: None,
             subject: plan.subject(),
             progress: None,
-            record: None,
+            log_entry: None,
         };
         monitor.begin_run();
         Ok(monitor)
@@ -118,6 +118,7 @@ impl<'a> Monitor<'a> {
         loop {
             if self.pending.is_empty() {
                 self.wait_for_events();
+                self.pending.extend(lock::last_answer_at().map(Event::ServerAnswered));
             }
             for event in std::mem::take(&mut self.pending).into_iter().chain([Event::Tick]) {
                 for action in self.machine.handle(Moment::now(), event) {
@@ -172,13 +173,13 @@ impl<'a> Monitor<'a> {
             self.pending.extend(changes.emptied.then_some(Event::TreeEmpty));
         }
         if self.progress.as_mut().is_some_and(|progress| progress.tick(&self.subject)) {
-            self.lock.send(Command::Describe);
+            self.lock.order(|orders| orders.describe = true);
         }
     }
 
     /// The timer wakes a monitor that was stopped or suspended, in time for its heartbeat.
     fn set_timer(&mut self, until: Option<Moment>) {
-        let lease = &self.plan.request.lease;
+        let lease = &self.plan.request.options.lease;
         self.timer.set(self.machine.last_ack_sent_at().map(|last_ack| {
             let soonest = Moment::after(lease.until_expiry() / 24);
             (last_ack + lease.until_overdue()).max(soonest).capped(until).remaining()
@@ -217,10 +218,12 @@ impl<'a> Monitor<'a> {
                 }
                 self.pending.push_back(Event::Lock(event));
             }
-            Update::Granted { key, location, database } => {
-                self.subject.location = Some(location);
-                if let Some(record) = &mut self.record {
-                    (record.key, record.database) = (Some(key), Some(database));
+            Update::Granted => {
+                let grant = self.lock.grant();
+                self.subject.location = grant.map(|grant| grant.location.clone());
+                if let (Some(entry), Some(grant)) = (&mut self.log_entry, grant) {
+                    (entry.key, entry.database) =
+                        (Some(grant.info.keys[0].key), Some(grant.database.clone()));
                 }
             }
             Update::OuterHolderLost => self.pending.push_back(Event::OuterHolderLost),
@@ -242,8 +245,12 @@ impl<'a> Monitor<'a> {
 
     fn report(&mut self, notice: Notice) {
         match (&notice, &mut self.progress) {
-            (Notice::Delaying(delay), Some(progress)) => progress.delay(&self.subject, *delay),
-            (Notice::GivingBack, Some(progress)) => progress.resume(&self.subject),
+            (Notice::Delaying(time, delay), Some(progress)) => {
+                progress.delay(&self.subject, *time, delay)
+            }
+            (Notice::GivingBack | Notice::Retrying(_), Some(progress)) => {
+                progress.resume(&self.subject)
+            }
             (Notice::Locked, _) => self.progress = None,
             _ => {}
         }
@@ -260,9 +267,16 @@ impl<'a> Monitor<'a> {
                 Ok(()) => self.begin_run(),
                 Err(error) => self.fail_to_acquire(&error, Failure::Internal),
             },
-            (Action::Reclaim, _) => self.lock.reclaim(),
-            (Action::Send(command), _) => {
-                self.pending.extend(self.lock.command(command).map(Event::Lock))
+            (Action::Reclaim { is_broken }, _) => self.lock.reclaim(is_broken),
+            (Action::StopReclaiming, _) => self.lock.stop_reclaiming(),
+            (Action::RecordEnd { outcome, started }, _) => {
+                let ending = self.plan.ending(outcome, started);
+                self.lock.order(|orders| {
+                    (orders.end_sessions, orders.record_end) = (None, Some(ending))
+                });
+            }
+            (Action::Release(release), _) => {
+                self.lock.order(|orders| orders.release = Some(release))
             }
             (Action::Disconnect, _) => self.lock.disconnect(),
             (Action::StartJob, _) => {
@@ -270,13 +284,13 @@ impl<'a> Monitor<'a> {
                     self.pending.push_back(Event::StartFailed(failure));
                 }
             }
-            (Action::Forward(signal), Some(job)) => job.forward(signal, self.plan.stop_signal),
+            (Action::Forward(signal), Some(job)) => job.forward(signal, self.plan.stop_signal()),
             (Action::AskToEnd(signal), Some(job)) => {
-                job.ask_to_end(signal, self.plan.stop_signal, self.machine.lock_deadline())
+                job.ask_to_end(signal, self.plan.stop_signal(), self.machine.lock_deadline())
             }
             (Action::StopTree, Some(job)) => {
                 let clients = self.control.iter().flat_map(ControlSocket::clients).collect();
-                job.stop(self.plan.stop_signal, clients, kill_deadline);
+                job.stop(self.plan.stop_signal(), clients, kill_deadline);
             }
             (Action::KillTree, Some(job)) => job.kill(kill_deadline),
             (Action::EndSessions, _) => self.end_sessions(),
@@ -285,7 +299,7 @@ impl<'a> Monitor<'a> {
                 self.switch.aim_at(None);
                 self.job.iter_mut().for_each(|job| job.sockets = None);
                 self.control.iter_mut().for_each(ControlSocket::dismiss_clients);
-                self.record.iter_mut().for_each(Record::job_ended);
+                self.log_entry.iter_mut().for_each(LogEntry::job_ended);
             }
             (Action::SyncWithParent, _) => {
                 // Our own copy of a terminal's signal has to come before the parent's answer too.
@@ -303,7 +317,7 @@ impl<'a> Monitor<'a> {
     }
 
     fn begin_run(&mut self) {
-        self.record = self.record.take().or_else(|| Some(self.plan.log.as_ref()?.record()));
+        self.log_entry = self.log_entry.take().or_else(|| Some(self.plan.log.as_ref()?.entry()));
         self.progress = Some(ProgressLine::new(&self.subject, self.plan.request.nesting.is_likely));
         match &self.plan.work {
             // Without the socket a nested pglock waits like any other, which is safe.
@@ -320,13 +334,13 @@ impl<'a> Monitor<'a> {
 
     fn fail_to_acquire(&mut self, error: &anyhow::Error, failure: Failure) {
         report::error(format_args!("{error:#}"));
-        self.pending.push_back(Event::Lock(LockEvent::Failed(failure)));
+        self.pending.push_back(Event::Lock(LockEvent::GaveUp(Outcome::Failed(failure))));
     }
 
     fn lock_info(&self) -> Option<LockInfo> {
         let (request, mut info) = (&self.plan.request, self.lock.grant()?.info.clone());
         if let Work::Script(_) = self.plan.work {
-            let typed = request.keys.iter().map(|key| key.canonical()).collect();
+            let typed = request.options.keys.iter().map(|key| key.canonical()).collect();
             info.hold = Some(ScriptHold { typed, location: request.settings.location() });
         }
         Some(info)
@@ -343,7 +357,7 @@ impl<'a> Monitor<'a> {
         // The progress line has to be gone before the command writes.
         report::flush(Duration::from_millis(100));
         self.control.iter_mut().for_each(|control| control.publish(info.clone()));
-        self.record.iter_mut().for_each(Record::job_started);
+        self.log_entry.iter_mut().for_each(LogEntry::job_started);
         match &plan.work {
             Work::Script(script) => {
                 self.job = Some(JobHandle::follow(script, self.switch)?);
@@ -351,10 +365,8 @@ impl<'a> Monitor<'a> {
             }
             Work::Command(command) => {
                 let database = self.lock.grant().map_or("", |grant| &grant.database);
-                let variables = job_handle::variables(
-                    &info,
-                    plan.tag().map(|tag| tag(info.keys[0].key, database)),
-                );
+                let variables =
+                    job_handle::variables(&info, plan.request.tag(info.keys[0].key, database));
                 self.job = Some(JobHandle::spawn(
                     plan,
                     command,
@@ -373,16 +385,16 @@ impl<'a> Monitor<'a> {
 
     fn end_sessions(&mut self) {
         let sockets = self.job.as_mut().and_then(|job| job.sockets.as_mut());
-        match job_handle::session_finder(sockets, self.plan.tag()) {
-            Some(find) => self.lock.send(Command::EndSessions(find)),
+        match job_handle::session_finder(sockets, self.plan.request.options.tag_sessions) {
+            Some(find) => self.lock.order(|orders| orders.end_sessions = Some(find)),
             None => self.pending.push_back(Event::Lock(LockEvent::SessionsEnded)),
         }
     }
 
     fn end_run(&mut self, outcome: Outcome, last: bool) {
         let had_job = self.job.take().is_some();
-        if let Some(record) = self.record.take_if(|_| last || had_job) {
-            self.plan.log(Some(record), outcome);
+        if let Some(entry) = self.log_entry.take_if(|_| last || had_job) {
+            self.plan.log(Some(entry), outcome);
         }
         if let Some(control) = self.control.take() {
             control.close(matches!(outcome, Outcome::Ran(_)));

@@ -14,7 +14,7 @@ use super::channel::{Channel, Message};
 use super::job_handle::{READ_BEFORE_SIGNAL, session_finder};
 use super::{Plan, Work};
 use crate::job::dead_man_switch::DeadManSwitch;
-use crate::job::process::{Job, Unrelated};
+use crate::job::process::{CommandTree, Unrelated};
 use crate::job::script::{self, Stderr};
 use crate::job::signals::Signals;
 use crate::job::sockets::{Root, SocketWatch};
@@ -97,7 +97,7 @@ impl Parent<'_> {
             }
             _ => {
                 let spared = self.unrelated.pids();
-                let job = Job::orphaned(self.switch.target(), self.unrelated);
+                let job = CommandTree::orphaned(self.switch.target(), self.unrelated);
                 (Box::new(job), Some(Root::Children { spared }))
             }
         };
@@ -117,12 +117,13 @@ impl Parent<'_> {
             None => "the monitor process was killed; any command that it ran has been stopped",
         });
 
-        if let Some(find) = session_finder(sockets.as_mut(), self.plan.tag()) {
-            let subject = self.plan.subject();
-            lock::end_sessions_now(request, find, &|notice| messages::show(&subject, &notice));
-        }
+        let (outcome, subject) = (Outcome::Failed(Failure::Internal), self.plan.subject());
+        let find = session_finder(sockets.as_mut(), request.options.tag_sessions);
+        let ending = self.plan.ending(outcome, true);
+        lock::clean_up_after_monitor(request, find, ending, &|notice| {
+            messages::show(&subject, &notice)
+        });
         self.switch.drop_connections();
-        let outcome = Outcome::Failed(Failure::Internal);
         self.plan.log(None, outcome);
         (self.plan.status_of)(outcome)
     }

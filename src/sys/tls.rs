@@ -17,8 +17,8 @@ unsafe extern "C" {
     ) -> c_int;
 }
 
-/// Starts the built-in OpenSSL without its error strings, its configuration file and its tables of
-/// old algorithm names, which together take almost half of its start-up. It has no effect once
+/// Starts the built-in OpenSSL without its configuration file and its tables of old algorithm
+/// names, which take much of its start-up. It has no effect once
 /// OpenSSL has started, or on the system's OpenSSL, whose configuration is the system's policy.
 pub fn start_tls_quickly() {
     #[cfg(feature = "vendored-openssl")]
@@ -27,38 +27,23 @@ pub fn start_tls_quickly() {
     }
 }
 
-/// Has OpenSSL's errors give their reasons.
-pub fn load_tls_error_strings() {
-    #[cfg(feature = "vendored-openssl")]
-    built_in::load_error_strings();
-}
-
 #[cfg(feature = "vendored-openssl")]
 mod built_in {
     use std::ffi::{c_int, c_void};
 
     use openssl::hash::MessageDigest;
 
-    const NO_LOAD_CRYPTO_STRINGS: u64 = 0x1;
     const NO_ADD_ALL_CIPHERS: u64 = 0x10;
     const NO_ADD_ALL_DIGESTS: u64 = 0x20;
     const NO_LOAD_CONFIG: u64 = 0x80;
-    const NO_LOAD_SSL_STRINGS: u64 = 0x10_0000;
 
     unsafe extern "C" {
         fn OPENSSL_init_crypto(options: u64, settings: *const c_void) -> c_int;
         fn EVP_add_digest(digest: *const openssl_sys::EVP_MD) -> c_int;
-        // The public calls do nothing once the strings have been declined.
-        safe fn ossl_err_load_crypto_strings() -> c_int;
-        safe fn ossl_err_load_SSL_strings() -> c_int;
     }
 
     pub fn start() {
-        let options = NO_LOAD_CRYPTO_STRINGS
-            | NO_LOAD_SSL_STRINGS
-            | NO_ADD_ALL_CIPHERS
-            | NO_ADD_ALL_DIGESTS
-            | NO_LOAD_CONFIG;
+        let options = NO_ADD_ALL_CIPHERS | NO_ADD_ALL_DIGESTS | NO_LOAD_CONFIG;
         // SAFETY: the settings are optional, and the call may be repeated from any thread.
         unsafe { OPENSSL_init_crypto(options, std::ptr::null()) };
         // A certificate's signature is still looked up by these.
@@ -77,11 +62,6 @@ mod built_in {
             // SAFETY: the digest is a constant of the library.
             unsafe { EVP_add_digest(digest.as_ptr()) };
         }
-    }
-
-    pub fn load_error_strings() {
-        ossl_err_load_crypto_strings();
-        ossl_err_load_SSL_strings();
     }
 }
 

@@ -9,6 +9,8 @@ use super::overlaps::{Writes, examine};
 use crate::support::process::Process;
 use crate::support::*;
 
+const TERMINATE: &str =
+    "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND objid = 1";
 pub const TTL: Duration = Duration::from_secs(2);
 /// The outage of `--survive`.
 pub const OUTAGE: Duration = Duration::from_secs(3);
@@ -32,6 +34,9 @@ pub enum Fault {
     Promote,
     /// The link forgets its connections, and the old backend keeps the key.
     Forget,
+    /// The primary goes silent, and its synchronous standby is promoted.
+    Hang,
+    TerminateAndSilence,
 }
 use Fault::*;
 
@@ -47,6 +52,7 @@ pub struct Setup<'a> {
     pub route: Route,
     pub faults: &'a [Fault],
     pub count: u64,
+    pub has_record: bool,
     /// pglock's options and key for the contender with this id.
     pub options: &'a dyn Fn(u32) -> String,
     /// `count` or `count-sql`.
@@ -59,7 +65,7 @@ pub struct Findings {
     pub anomalies: usize,
     /// How long each overlap lasted.
     pub overlaps: Vec<Duration>,
-    /// Jobs that pglock stopped because it had lost the lock.
+    /// Jobs under `--survive` that pglock stopped because it had lost the lock.
     pub stopped: u32,
     /// Under `--survive`, each fault that stopped a job, and how long its outage lasted.
     pub stopped_by: Vec<(Fault, Duration)>,
@@ -75,7 +81,7 @@ struct Soak<'a> {
     setup: &'a Setup<'a>,
     /// The first server, whose directory the jobs work in.
     server: &'a Server,
-    promoted: Option<Server>,
+    promoted: Option<(Pooler, Server)>,
     port: u16,
     random: fastrand::Rng,
     contenders: Vec<Contender>,
@@ -87,26 +93,52 @@ struct Soak<'a> {
 
 impl Soak<'_> {
     fn primary(&self) -> &Server {
-        self.promoted.as_ref().unwrap_or(self.server)
+        self.promoted.as_ref().map_or(self.server, |(_, server)| server)
     }
 
-    fn survives(&self) -> bool {
-        (self.setup.options)(0).contains("--survive")
+    fn survives(&self, id: u32) -> bool {
+        (self.setup.options)(id).contains("--survive")
+    }
+
+    fn promote(&mut self, standby: Server) {
+        standby.sql("ALTER SYSTEM SET synchronous_standby_names = ''");
+        standby.control("reload");
+        standby.control("promote");
+        let pooler = Pooler::start(&standby, "transaction", 8);
+        self.port = if self.setup.route == Route::Pooled { pooler.port } else { standby.port };
+        self.contenders.iter().for_each(|it| it.relay.retarget(self.port));
+        self.promoted = Some((pooler, standby));
+    }
+
+    /// With a record, it is synchronous, and has every row so far.
+    fn standby(&self) -> Server {
+        let (primary, standby) = (self.primary(), self.primary().standby());
+        if self.setup.has_record {
+            primary.sql("ALTER SYSTEM SET synchronous_standby_names = '*'");
+            primary.control("reload");
+            primary.await_sql("SELECT sync_state FROM pg_stat_replication", "sync");
+            primary.sql("SELECT pg_logical_emit_message(true, 'soak', '')");
+        }
+        standby
     }
 
     /// Keeps four contenders going, and lets all but `lingering` finish after a short while.
     fn run_for(&mut self, span: Duration, lingering: Option<u32>) {
         let began = Instant::now();
         loop {
-            let survives = self.survives();
-            for Contender { process, relay, .. } in
+            for Contender { id, process, relay } in
                 self.contenders.extract_if(.., |it| !it.process.is_running())
             {
                 let output = process.finish();
-                assert!([0, 69, 70, 75, -9, -15].contains(&output.status), "{output:?}");
-                let was_stopped = output.stderr.contains("stopping the job");
+                assert!(
+                    [0, 69, 70, 75, -9, -15].contains(&output.status)
+                        || output.stderr.contains("timed out: "),
+                    "{output:?}"
+                );
+                let was_stopped = output.stderr.contains("stopping the job")
+                    && (self.setup.options)(id).contains("--survive");
                 self.findings.stopped += u32::from(was_stopped);
-                if was_stopped && survives {
+                if was_stopped {
                     println!("{}", output.stderr);
                 }
                 self.old_relays.push((relay, Instant::now()));
@@ -116,7 +148,7 @@ impl Soak<'_> {
                 self.started += 1;
                 let (id, relay) = (self.started, Relay::to(self.port));
                 let (options, job) = ((self.setup.options)(id), self.setup.job);
-                let ttl = if self.survives() {
+                let ttl = if self.survives(id) {
                     String::new()
                 } else {
                     format!("--ttl {}", TTL.as_secs())
@@ -148,13 +180,11 @@ impl Soak<'_> {
     /// Under `--survive` all wait for one, which then runs until its pglock is back.
     fn strike(&mut self, fault: Fault) {
         let pause = Duration::from_micros(self.random.u64(..60_000));
-        let (at_holder, other) = (self.random.bool() || self.survives(), self.random.usize(..4));
-        let span =
-            if self.survives() { OUTAGE * 9 / 10 } else { TTL * 3 / 2 }.mul_f64(self.random.f64());
-        let standby = (fault == Promote).then(|| self.primary().standby());
+        let (at_holder, other) = (self.random.bool() || self.survives(0), self.random.usize(..4));
+        let standby = matches!(fault, Promote | Hang).then(|| self.standby());
         until("some contender to get the lock", || {
             // Behind a pooler each new job would wait out the start delay.
-            let lingers = self.survives() && fastrand::u8(..4) > 0;
+            let lingers = self.survives(0) && !self.setup.has_record && fastrand::u8(..4) > 0;
             self.run_for(
                 pause,
                 self.working().filter(|_| lingers).map(|it| self.contenders[it].id),
@@ -163,6 +193,8 @@ impl Soak<'_> {
         });
         let victim = &self.contenders[self.working().filter(|_| at_holder).unwrap_or(other)];
         let (id, parent, monitor) = (victim.id, victim.process.pid(), victim.process.monitor());
+        let span = if self.survives(id) { OUTAGE * 9 / 10 } else { TTL * 3 / 2 }
+            .mul_f64(self.random.f64());
         // Any of them may have just ended, or not exist yet.
         let to_parent = |signal: Signal| _ = kill(parent, signal);
         let to_monitor = |signal: Signal| _ = monitor.map(|monitor| kill(monitor, signal));
@@ -186,27 +218,34 @@ impl Soak<'_> {
                     let _ = killpg(parent, SIGCONT);
                 }
             }
-            Silence => {
+            Silence | TerminateAndSilence => {
                 victim.relay.set_silent(true);
+                if fault == TerminateAndSilence {
+                    self.primary().sql(TERMINATE);
+                }
                 self.run_for(span, Some(id));
                 self.contenders.iter().for_each(|it| it.relay.set_silent(false));
             }
             ResetClient => victim.relay.reset(false),
             ResetBoth => victim.relay.reset(true),
             Forget => victim.relay.forget(),
-            Terminate => drop(self.primary().sql("SELECT pg_terminate_backend(pid) FROM pg_locks WHERE locktype = 'advisory' AND objid = 1")),
+            Terminate => drop(self.primary().sql(TERMINATE)),
             Crash => self.primary().control("restart -m immediate"),
             Restart => self.primary().control("restart"),
             Promote => {
                 self.primary().control("stop -m immediate");
+                self.promote(standby.unwrap());
+            }
+            Hang => {
                 let standby = standby.unwrap();
-                standby.control("promote");
-                self.port = standby.port;
-                self.contenders.iter().for_each(|it| it.relay.retarget(standby.port));
-                self.promoted = Some(standby);
+                for Contender { relay, .. } in &self.contenders {
+                    relay.retarget(standby.port);
+                    relay.forget();
+                }
+                self.promote(standby);
             }
         }
-        if self.survives() {
+        if self.survives(id) && ![KillBoth, KillMonitor].contains(&fault) {
             let outage = began.elapsed();
             self.await_return(id);
             if self.findings.stopped > stopped {
@@ -238,7 +277,7 @@ pub fn setting(name: &str, default: u64) -> u64 {
 
 /// A leaked lock, a stray process or a hang fails by itself.
 pub fn soak(setup: &Setup<'_>) -> Findings {
-    let server = Server::start();
+    let server = if setup.has_record { Server::with_record() } else { Server::start() };
     let pooler = Pooler::start(&server, "transaction", 8);
     server.write("log", "0 0 0\n");
     server.sql("CREATE TABLE log AS SELECT 0 AS n, 0 AS job, 'epoch'::timestamptz AS time");

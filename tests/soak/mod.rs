@@ -6,8 +6,10 @@
 mod driver;
 mod overlaps;
 
+use std::time::Duration;
+
 use driver::Fault::{self, *};
-use driver::{Findings, OUTAGE, Route, Setup, TTL, setting, soak};
+use driver::{Findings, OUTAGE, Route, Setup, setting, soak};
 
 const SIGNALS: [Fault; 5] = [TermParent, TermMonitor, KillParent, KillMonitor, KillGroup];
 const REVOKING: [Fault; 3] = [ResetBoth, Terminate, Crash];
@@ -20,7 +22,14 @@ fn not_revoking() -> Vec<Fault> {
 
 fn run(route: Route, faults: &[Fault], options: &str, job: &str) -> Findings {
     let count = setting("SOAK_FAULTS", faults.len().max(10) as u64);
-    soak(&Setup { route, faults, count, options: &|_| format!("{options} 1"), job })
+    soak(&Setup {
+        route,
+        faults,
+        count,
+        has_record: false,
+        options: &|_| format!("{options} 1"),
+        job,
+    })
 }
 
 fn with_lock_delay(route: Route) {
@@ -28,13 +37,50 @@ fn with_lock_delay(route: Route) {
     assert_eq!(run(route, &faults, "--lock-delay 500ms", "count").anomalies, 0);
 }
 
-/// A newcomer in the gap may run beside a dying job, but for no longer than that takes to die.
+/// A newcomer in the gap may run beside a dying job, but only until KILL, 50 ms after TERM, has taken
+/// effect.
 fn with_no_delay(route: Route) {
-    assert!(run(route, &REVOKING, "", "count").overlaps.iter().all(|&length| length < TTL));
+    let findings = run(route, &REVOKING, "", "count");
+    assert!(
+        findings.overlaps.iter().all(|&length| length < Duration::from_millis(300)),
+        "{findings:?}"
+    );
 }
 
 fn surviving(route: Route, faults: &[Fault]) {
-    let findings = run(route, faults, &format!("--survive {}", OUTAGE.as_secs()), "count");
+    assert_survived(&run(route, faults, &format!("--survive {}", OUTAGE.as_secs()), "count"));
+}
+
+/// The contenders agree on nothing, and those that give up are replaced by newcomers.
+fn with_record(route: Route) {
+    let survive = format!("--survive {} 1", OUTAGE.as_secs());
+    let mixed = [
+        &survive,
+        "1",
+        "--xact 1",
+        "-w .3 1",
+        &survive,
+        "--server-queue 1",
+        "--slots 1 1",
+        "-w .5 2 --also 1",
+    ];
+    let faults =
+        [&OUTAGES[..], &[Hang, TerminateAndSilence, TerminateAndSilence, KillMonitor, KillBoth]]
+            .concat();
+    let (count, options) = (setting("SOAK_FAULTS", faults.len() as u64), &|id: u32| {
+        mixed[id as usize % mixed.len()].to_owned()
+    });
+    assert_survived(&soak(&Setup {
+        route,
+        faults: &faults,
+        count,
+        has_record: true,
+        options,
+        job: "count",
+    }));
+}
+
+fn assert_survived(findings: &Findings) {
     assert_eq!(findings.anomalies, 0);
     // On a busy machine a restart can take longer than that.
     let excused = findings.stopped_by.iter().filter(|(_, outage)| *outage > OUTAGE).count();
@@ -82,6 +128,16 @@ fn pooled_surviving() {
 }
 
 #[test]
+fn direct_with_record() {
+    with_record(Route::Direct);
+}
+
+#[test]
+fn pooled_with_record() {
+    with_record(Route::Pooled);
+}
+
+#[test]
 fn sql_job_found_by_its_sockets() {
     assert_eq!(run(Route::Plain, &SIGNALS, "", "count-sql").anomalies, 0);
 }
@@ -96,7 +152,16 @@ fn overlaps_are_found_when_each_contender_has_a_key_of_its_own() {
     for job in ["count", "count-sql"] {
         let (faults, options) = (&[TermParent, KillParent], &|id: u32| id.to_string());
         assert!(
-            soak(&Setup { route: Route::Plain, faults, count: 20, options, job }).anomalies > 0
+            soak(&Setup {
+                route: Route::Plain,
+                faults,
+                count: 20,
+                has_record: false,
+                options,
+                job
+            })
+            .anomalies
+                > 0
         );
     }
 }

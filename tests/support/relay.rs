@@ -34,6 +34,8 @@ struct State {
     connections: Vec<[TcpStream; 2]>,
     /// Connections below this number tell the server nothing any more.
     abandoned: usize,
+    /// Connections below this number are silent for now.
+    stalled: usize,
 }
 
 impl Relay {
@@ -74,6 +76,11 @@ impl Relay {
     /// While silent it passes on nothing, not even a close, and afterwards catches up as TCP does.
     pub fn set_silent(&self, silent: bool) {
         self.change(|state| state.silent = silent);
+    }
+
+    /// The same for the open connections alone.
+    pub fn stall_open_connections(&self, stalled: bool) {
+        self.change(|state| state.stalled = if stalled { state.connections.len() } else { 0 });
     }
 
     pub fn go_silent_after(&self, queries: u32) {
@@ -128,7 +135,10 @@ impl Shared {
                     buffer[start..start + 6].copy_from_slice(b"pooler");
                 }
             }
-            let state = self.changed.wait_while(state, |state| state.silent).unwrap();
+            let state = self
+                .changed
+                .wait_while(state, |state| state.silent || number < state.stalled)
+                .unwrap();
             if number < state.abandoned {
                 return;
             }
@@ -146,7 +156,7 @@ impl Shared {
 impl Drop for Relay {
     fn drop(&mut self) {
         self.reset(true);
-        self.change(|state| (state.silent, state.dropped) = (false, true));
+        self.change(|state| (state.silent, state.stalled, state.dropped) = (false, 0, true));
         let _ = TcpStream::connect(("127.0.0.1", self.port));
     }
 }

@@ -58,6 +58,14 @@ impl Server {
         server
     }
 
+    /// With a record that is older than any start delay.
+    pub fn with_record() -> Self {
+        let server = Self::start();
+        server.ok("pglock --init");
+        server.sql("UPDATE pglock.format_1 SET created = now() - interval '1 year'");
+        server
+    }
+
     /// One whose clock [`Self::set_clock`] can step.
     pub fn with_false_clock() -> Self {
         let server = Self::unstarted("");
@@ -201,6 +209,7 @@ impl Server {
         ))
     }
 
+    /// Terminates its one holder.
     pub fn revoke(&self, key: u32) {
         assert_eq!(self.sql(&format!("SELECT pg_terminate_backend({})", self.holders(key))), "t");
     }

@@ -66,7 +66,7 @@ impl Sockets {
             Some(socket)
         };
         let sockets = self.by_inode.iter().filter_map(trace).collect();
-        JobSessions { sockets, has_unread: self.unread_at.is_some(), tag: None }
+        JobSessions { sockets, has_unread: self.unread_at.is_some() }
     }
 }
 

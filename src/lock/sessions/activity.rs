@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::STATEMENT_TIMEOUT;
-use crate::lock::backend::Backend;
+use crate::lock::server::backend::Backend;
 use crate::lock::sql::{BACKEND_START, LOCKS};
 use crate::model::session::{BackendId, JobSessions, JobSocket, SocketAddress};
 use crate::pg::{DbError, Row};
@@ -98,7 +98,7 @@ impl Sessions {
     }
 
     /// Whether the job may have a session that neither its sockets nor its tag give away.
-    pub fn may_hide(&self, job: &JobSessions) -> bool {
+    pub fn may_hide(&self, job: &JobSessions, tags: &[String]) -> bool {
         let is_any_hidden = self.all.iter().any(|it| it.id.started.is_none() && it.is_busy);
         let is_unidentified = |socket: &&JobSocket| {
             socket.recent
@@ -116,13 +116,13 @@ impl Sessions {
             processes(&mut unidentified.filter(|socket| !clients.contains(&socket.process)));
 
         let ours: HashSet<i32> = self.behind(&job.sockets).map(|it| it.id.pid).collect();
-        let is_tagged = |session: &&Session| session.has_tag(job.tag.as_slice());
+        let is_tagged = |session: &&Session| session.has_tag(tags);
         let tagged =
             self.all.iter().filter(is_tagged).filter(|it| !ours.contains(&it.id.pid)).count();
         let is_another_busy =
             self.all.iter().any(|it| it.is_busy && !is_tagged(&it) && !ours.contains(&it.id.pid));
         let suspected = likely.len().max(usize::from(job.has_unread || !possible.is_empty()));
-        (job.tag.is_none() && !likely.is_empty()) || (suspected > tagged && is_another_busy)
+        (tags.is_empty() && !likely.is_empty()) || (suspected > tagged && is_another_busy)
     }
 }
 

@@ -5,18 +5,15 @@
 mod activity;
 pub mod signal;
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use super::backend::Backend;
-use super::mailbox::{FindSessions, Mailbox, Message};
+use super::mailbox::FindSessions;
+use super::server::backend::Backend;
 use super::sql::join;
-use super::{Request, startup};
-use crate::model::event::LockEvent;
 use crate::model::key::Key;
 use crate::model::notice::{Notice, Notify};
 use crate::model::session::{self, BackendId};
@@ -37,12 +34,10 @@ const TAG_GRACE: Duration = Duration::from_millis(500);
 /// How long a session gets to act on a cancel before it is terminated.
 const CANCEL_GRACE: Duration = Duration::from_millis(500);
 const LINGER_WARNING_AFTER: Duration = Duration::from_secs(3);
-/// How long the parent waits, when nobody renews the lease.
-const PARENT_LIMIT: Duration = Duration::from_secs(5);
 
 pub struct Cleanup {
-    /// For a job: how to find its sockets and its tag, and KEY.
-    job: Option<(FindSessions, Key)>,
+    /// `None` for earlier runs, which are known only by their tags.
+    job: Option<FindSessions>,
     tags: Vec<String>,
     /// `None` until the first reading.
     targets: Option<Vec<Target>>,
@@ -78,25 +73,9 @@ pub fn none_tagged(keys: &[Key]) -> String {
     )
 }
 
-/// Does the next round of `cleanup` if it is due, and takes it away once it is done.
-pub fn advance(
-    cleanup: &mut Option<Cleanup>,
-    backend: &mut Backend,
-    mailbox: &Mailbox,
-) -> Result<(), DbError> {
-    if let Some(current) = cleanup.as_mut().filter(|it| it.next_round.has_passed()) {
-        mailbox.emit(LockEvent::SessionsRemain { denied: current.is_denied() });
-        if current.round(backend, &|notice| mailbox.notify(notice))? {
-            mailbox.emit(LockEvent::SessionsEnded);
-            *cleanup = None;
-        }
-    }
-    Ok(())
-}
-
 impl Cleanup {
-    pub fn of_job(find: FindSessions, key: Key) -> Self {
-        Self { job: Some((find, key)), ..Self::of_earlier_runs(Vec::new()) }
+    pub fn of_job(find: FindSessions, tag: Option<String>) -> Self {
+        Self { job: Some(find), ..Self::of_earlier_runs(tag.into_iter().collect()) }
     }
 
     /// `tags` are whole tags, or their starts.
@@ -122,11 +101,6 @@ impl Cleanup {
     /// Whether a session remains that our role may not end.
     pub fn is_denied(&self) -> bool {
         self.targets.iter().flatten().any(|target| target.stage == Stage::Denied)
-    }
-
-    /// What was found out on another connection may be of another server.
-    pub fn restart(&mut self) {
-        self.targets = None;
     }
 
     /// Ends whatever is there, and returns whether nothing was.
@@ -177,17 +151,11 @@ impl Cleanup {
         };
         let mut targets = self.targets.take().unwrap_or_else(|| {
             self.began = Moment::now();
-            let Some((find, key)) = &self.job else {
+            let Some(find) = &self.job else {
                 return Vec::new();
             };
-            let job = find(
-                backend.connection.socket().as_fd(),
-                backend.pid,
-                *key,
-                &backend.server.database,
-            );
-            (self.tags, self.may_miss) =
-                (job.tag.iter().cloned().collect(), sessions.may_hide(&job));
+            let job = find(backend.connection.socket().as_fd(), backend.pid);
+            self.may_miss = sessions.may_hide(&job, &self.tags);
             self.began = Moment::now();
             sessions.behind(&job.sockets).map(|session| found(session, true)).collect()
         });
@@ -255,48 +223,5 @@ fn stage_after(
         Err(error) if error.is(&SqlState::INSUFFICIENT_PRIVILEGE) => Ok(Some(Stage::Denied)),
         Err(error) if error.is_rejection => Ok(None),
         Err(error) => Err(error),
-    }
-}
-
-/// For the parent, after the monitor was killed.
-pub fn end_sessions_now(request: &Request, find: FindSessions, notify: Notify<'_>) {
-    let has_ended = Cell::new(false);
-    end_on_new_connection(
-        request,
-        find,
-        Some(Moment::after(PARENT_LIMIT)),
-        &|message| match message {
-            Message::Notice(notice) => notify(notice),
-            Message::Event(event) => has_ended.set(event == LockEvent::SessionsEnded),
-            _ => {}
-        },
-    );
-    if !has_ended.get() {
-        notify(Notice::SessionsAbandoned);
-    }
-}
-
-/// Any failure shows as the lack of [`LockEvent::SessionsEnded`].
-pub fn end_on_new_connection(
-    request: &Request,
-    find: FindSessions,
-    until: Option<Moment>,
-    send: &dyn Fn(Message),
-) {
-    let connected =
-        startup::connect_resolving(request.dial(&drop), request.lease.ttl, &request.keys[..1]);
-    let Ok((mut backend, keys)) = connected else {
-        return;
-    };
-    let mut cleanup = Cleanup::of_job(find, keys[0]);
-    while !until.is_some_and(Moment::has_passed) {
-        send(Message::Event(LockEvent::SessionsRemain { denied: cleanup.is_denied() }));
-        match cleanup.round(&mut backend, &|notice| send(Message::Notice(notice))) {
-            Ok(false) => {
-                std::thread::sleep(cleanup.next_round.remaining().min(request.lease.keepalive))
-            }
-            Ok(true) => return send(Message::Event(LockEvent::SessionsEnded)),
-            Err(_) => return,
-        }
     }
 }

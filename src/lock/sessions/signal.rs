@@ -4,7 +4,7 @@
 //! unless it has passed on a lone `SELECT pg_terminate_backend(1234)` for that pid. A cancel is safe.
 
 use super::STATEMENT_TIMEOUT;
-use crate::lock::backend::{Backend, Transaction};
+use crate::lock::server::backend::{Backend, Transaction, statement_timeout};
 use crate::lock::sql::{BACKEND_START, join};
 use crate::model::session::BackendId;
 use crate::model::text::sql_literal;
@@ -18,7 +18,7 @@ fn activity_of(backends: &[&BackendId]) -> String {
     });
     format!(
         "pg_stat_get_activity(NULL) JOIN (VALUES {}) wanted (pid, started) USING (pid) \
-         WHERE started IS NULL OR started = {BACKEND_START}",
+         WHERE (started IS NULL OR started = {BACKEND_START})",
         join(each, ", ")
     )
 }
@@ -38,6 +38,16 @@ pub fn cancel(backend: &mut Backend, backends: &[&BackendId]) -> Result<(), DbEr
     signal_all(backend, "pg_cancel_backend", backends)
 }
 
+/// Ends its wait for a synchronous standby. Behind a pooler it may have gone on to another client.
+pub fn cancel_commit(backend: &mut Backend, id: &BackendId) -> Result<(), DbError> {
+    let sql = format!(
+        "SET LOCAL role = none; SELECT pg_cancel_backend(pid) FROM {} \
+         AND wait_event = 'SyncRep' AND application_name LIKE 'pglock %'",
+        activity_of(&[id])
+    );
+    backend.optional(&sql, STATEMENT_TIMEOUT).map(drop)
+}
+
 /// Only for backends whose client is known to be no Pgpool-II.
 pub fn terminate_direct(backend: &mut Backend, backends: &[&BackendId]) -> Result<(), DbError> {
     signal_all(backend, "pg_terminate_backend", backends)
@@ -47,9 +57,9 @@ pub fn terminate_direct(backend: &mut Backend, backends: &[&BackendId]) -> Resul
 pub fn terminate(backend: &mut Backend, id: &BackendId) -> Result<(), DbError> {
     let was_open = backend.in_transaction();
     let look = format!(
-        "SAVEPOINT guard; SET LOCAL statement_timeout = {}; SET LOCAL role = none; \
+        "SAVEPOINT guard; {}; SET LOCAL role = none; \
          SELECT true AS found FROM {}; SELECT pg_stat_clear_snapshot()",
-        STATEMENT_TIMEOUT.as_millis(),
+        statement_timeout(STATEMENT_TIMEOUT),
         activity_of(&[id])
     );
     if !was_open {

@@ -20,7 +20,10 @@ pub const FIRST_TIMESTAMP: u32 = (1 << 31) + 3;
 /// They count seconds, and wrap after 17 years.
 pub const TIMESTAMP_PERIOD: u64 = 1 << 29;
 
-/// The first int of a low marker. The high markers of bigints and of pairs use the next two.
+/// Where an eviction is announced, for any key.
+pub const EVICT_CHANNEL: &str = "pglock_evict";
+/// The first int of a low marker. The high markers of bigints and of pairs use the next two, and the
+/// evict marker the one after.
 const MARKER: i32 = i32::from_be_bytes(*b"pgl\0");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,7 +112,7 @@ impl Key {
         self.member(RECLAIM_MARKER)
     }
 
-    /// Held shared by a leader that has ended cleanly, until a follower has the key.
+    /// Held shared by a leader on 0.2 that has ended cleanly, until a follower has the key.
     pub fn offer_marker(self) -> Self {
         self.member(OFFER_MARKER)
     }
@@ -124,15 +127,21 @@ impl Key {
         Self::Pair(MARKER + i32::from(kind), high as i32)
     }
 
+    /// Held shared by whoever wants the pglock with this application name to let go of the key.
+    pub fn evict_marker(self, application: &str) -> Self {
+        let hash = sha256_prefix(format!("pglock evict {self} {application}").as_bytes());
+        Self::Pair(MARKER + 3, i32::from_be_bytes(hash))
+    }
+
     pub fn is_marker(self) -> bool {
-        matches!(self, Self::Pair(class, _) if (MARKER..=MARKER + 2).contains(&class))
+        matches!(self, Self::Pair(class, _) if (MARKER..=MARKER + 3).contains(&class))
     }
 
     /// The key that a high and a low marker spell.
     pub fn from_markers(high: Self, low: Self) -> Option<Self> {
         match (high, low) {
             (Self::Pair(class, upper), Self::Pair(MARKER, lower))
-                if high.is_marker() && class != MARKER =>
+                if class == MARKER + 1 || class == MARKER + 2 =>
             {
                 Some(Self::from_columns(upper as u32, lower as u32, (class - MARKER) as u8))
             }
@@ -176,6 +185,10 @@ mod tests {
     fn vectors_added_since_format_1() {
         assert_eq!(Key::Single(12345).reclaim_marker().to_string(), "1454277111836639231");
         assert_eq!(Key::Single(12345).offer_marker().to_string(), "1454277111836639230");
+        assert_eq!(
+            Key::Single(12345).evict_marker("pglock job@host:7").to_string(),
+            "1885826051,1066634005"
+        );
         let stamp = Member::timestamp(1_800_000_000);
         assert_eq!(stamp, 2905032707);
         assert_eq!(Member::timestamp_age(stamp, 1_800_000_061).as_secs(), 61);

@@ -72,8 +72,7 @@ pub enum Source {
 
 impl KeySpec {
     pub fn parse(text: &str) -> Result<Self> {
-        // A key read from a file that Windows saved may begin with a byte order mark.
-        let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+        let text = super::text::trim(text);
         ensure!(!text.is_empty(), "the key is empty; is a variable unset?");
         ensure!(text.len() <= LONGEST, "a key can be at most {LONGEST} bytes long");
         let number = |key| Self { source: Source::Known(key), name: None };

@@ -5,7 +5,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use super::{Action, Lock, Machine, Work};
-use crate::model::event::{Failure, LockCommand, Outcome};
+use crate::model::event::{Failure, LossReason, Outcome};
 use crate::model::notice::Notice;
 use crate::model::time::Moment;
 
@@ -19,9 +19,8 @@ const KILL_WARNING_AFTER: Duration = Duration::from_secs(5);
 const SESSIONS_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Job {
+pub(super) enum JobState {
     NotStarted,
-    EndingEarlierSessions,
     Running {
         started_at: Moment,
         /// Until the parent is in sync, a signal from the terminal may be older than the command.
@@ -64,22 +63,22 @@ pub(super) struct Sessions {
 impl Machine {
     pub(super) fn advance_job(&mut self, now: Moment) {
         match self.job {
-            Job::NotStarted | Job::EndingEarlierSessions => self.consider_starting(now),
-            Job::Running { .. } if self.policy.work == Work::Script => self.watch_script(now),
-            Job::Running { started_at, .. } => self.watch_command(now, started_at),
-            Job::Exited { started_at, status, sync } => {
+            JobState::NotStarted => self.consider_starting(now),
+            JobState::Running { .. } if self.policy.work == Work::Script => self.watch_script(now),
+            JobState::Running { started_at, .. } => self.watch_command(now, started_at),
+            JobState::Exited { started_at, status, sync } => {
                 self.watch_descendants(now, started_at, status, sync);
             }
-            Job::Stopping(_) | Job::EndingSessions(_) | Job::Gone => {}
+            JobState::Stopping(_) | JobState::EndingSessions(_) | JobState::Gone => {}
         }
-        if let Job::Stopping(stopping) = self.job {
+        if let JobState::Stopping(stopping) = self.job {
             self.keep_stopping(now, stopping);
         }
-        if let Job::EndingSessions(_) = self.job {
+        if let JobState::EndingSessions(_) = self.job {
             self.note_late_loss();
             if self.job_deadline().is_some_and(|deadline| deadline <= now) {
                 self.report(Notice::SessionsAbandoned);
-                self.end_job();
+                self.end_job(now);
             }
         }
     }
@@ -87,32 +86,35 @@ impl Machine {
     fn consider_starting(&mut self, now: Moment) {
         if let Some(signal) = self.shutdown {
             self.run.outcome = Some(Outcome::Stopped(ExitStatus::from_raw(signal)));
-            self.job = Job::Gone;
         } else if self.script_ended {
             self.report(Notice::FollowedProcessEnded);
             self.run.outcome = Some(Outcome::Failed(Failure::Usage));
-            self.job = Job::Gone;
         } else if let Some(reason) = self.run.loss.clone() {
-            self.wait_again_or_fail(now, reason);
-        } else if self.is_usable(now) && matches!(self.job, Job::NotStarted) {
-            if self.run.earlier_sessions {
-                self.send(LockCommand::EndEarlierSessions);
-                self.job = Job::EndingEarlierSessions;
-            } else {
+            // Other hosts may have found the key busy meanwhile, so even `-n` tries again.
+            self.run.repeat = match reason {
+                LossReason::Evicted => self.is_leader(),
+                LossReason::OuterHolderLost => !self.policy.lock.wait.is_over(now),
+                _ => true,
+            };
+            self.report(Notice::LostBeforeStart { reason, waiting_again: self.run.repeat });
+            self.run.outcome = Some(Outcome::Lost);
+        } else {
+            if self.is_usable(now) {
                 self.start_job(now);
             }
+            return;
         }
+        self.end_job(now);
     }
 
     fn start_job(&mut self, now: Moment) {
         self.report(Notice::Locked);
         self.actions.push(Action::StartJob);
-        self.send(LockCommand::Keep);
         if self.is_at_terminal() {
             self.actions.push(Action::SyncWithParent);
         }
         self.run.started = true;
-        self.job = Job::Running { started_at: now, in_sync: !self.is_at_terminal() };
+        self.job = JobState::Running { started_at: now, in_sync: !self.is_at_terminal() };
     }
 
     pub(super) fn is_at_terminal(&self) -> bool {
@@ -125,7 +127,7 @@ impl Machine {
             self.stop(now, Outcome::Lost);
         } else if (self.run.unlock_requested || self.script_ended) && !self.run.nested_clients {
             self.run.outcome = Some(Outcome::Ran(ExitStatus::default()));
-            self.end_job();
+            self.end_job(now);
         } else if let Some(signal) = self.shutdown {
             self.report(Notice::GivingUpHold { signal });
             self.stop(now, Outcome::Lost);
@@ -151,10 +153,7 @@ impl Machine {
     }
 
     fn runtime_deadline(&self, started_at: Moment) -> Option<Moment> {
-        match self.policy.work {
-            Work::Command { max_runtime, .. } => Some(started_at + max_runtime?),
-            Work::Script => None,
-        }
+        Some(started_at + self.policy.job.max_runtime?)
     }
 
     fn watch_descendants(
@@ -167,8 +166,8 @@ impl Machine {
         if self.run.loss.is_some() || self.shutdown == Some(libc::SIGKILL) {
             return self.watch_command(now, started_at);
         }
-        let waits_for_all = matches!(self.policy.work, Work::Command { wait_all: true, .. });
-        let set_sync = |sync| Job::Exited { started_at, status, sync };
+        let waits_for_all = self.policy.job.wait_all;
+        let set_sync = |sync| JobState::Exited { started_at, status, sync };
         match (self.shutdown, sync) {
             // We were only waiting for the descendants, and now they are cut short.
             (Some(signal), Sync::Done) if !self.run.tree_empty => {
@@ -183,7 +182,7 @@ impl Machine {
             (None, Sync::Until(until)) if now < until => {}
             (None, _) if self.run.tree_empty || !(waits_for_all || self.run.nested_clients) => {
                 self.run.outcome = Some(Outcome::Ran(status));
-                self.end_job();
+                self.end_job(now);
             }
             (None, _) => {
                 self.job = set_sync(Sync::Done);
@@ -195,11 +194,11 @@ impl Machine {
     pub(super) fn on_command_exited(&mut self, status: ExitStatus) {
         self.report(Notice::CommandEnded(status));
         match self.job {
-            Job::Running { started_at, .. } => {
-                self.job = Job::Exited { started_at, status, sync: Sync::NotAsked };
+            JobState::Running { started_at, .. } => {
+                self.job = JobState::Exited { started_at, status, sync: Sync::NotAsked };
             }
             // With --signal, TERM stops the tree, and the status is still the command's.
-            Job::Stopping(_) if matches!(self.run.outcome, Some(Outcome::Stopped(_))) => {
+            JobState::Stopping(_) if matches!(self.run.outcome, Some(Outcome::Stopped(_))) => {
                 self.run.outcome = Some(Outcome::Stopped(status));
             }
             _ => {}
@@ -208,9 +207,9 @@ impl Machine {
 
     pub(super) fn on_parent_in_sync(&mut self) {
         match &mut self.job {
-            Job::Running { in_sync, .. } => *in_sync = true,
+            JobState::Running { in_sync, .. } => *in_sync = true,
             // A signal that came before this ended the command, and did not cut a wait short.
-            Job::Exited { sync: sync @ Sync::Until(_), .. } if self.shutdown.is_none() => {
+            JobState::Exited { sync: sync @ Sync::Until(_), .. } if self.shutdown.is_none() => {
                 *sync = Sync::Done;
             }
             _ => {}
@@ -223,8 +222,8 @@ impl Machine {
         if !self.run.tree_empty {
             self.actions.push(Action::StopTree);
         }
-        let grace_until = now + self.policy.lease.kill_after;
-        self.job = Job::Stopping(Stopping { grace_until, next_poll: now, warned: false });
+        let grace_until = now + self.policy.lock.lease.kill_after;
+        self.job = JobState::Stopping(Stopping { grace_until, next_poll: now, warned: false });
     }
 
     fn keep_stopping(&mut self, now: Moment, mut stopping: Stopping) {
@@ -233,7 +232,7 @@ impl Machine {
             self.report(Notice::JobStopped);
             self.actions.push(Action::EndSessions);
             let sessions = Sessions { last_news_at: now, denied: false, give_up_at: None };
-            self.job = Job::EndingSessions(sessions);
+            self.job = JobState::EndingSessions(sessions);
             return;
         }
         let kill_at = stopping.grace_until.capped(self.kill_deadline());
@@ -247,7 +246,7 @@ impl Machine {
                 self.report(Notice::SurvivesKill);
             }
         }
-        self.job = Job::Stopping(stopping);
+        self.job = JobState::Stopping(stopping);
     }
 
     /// The lock was lost while the job was being stopped for another reason.
@@ -260,58 +259,49 @@ impl Machine {
     }
 
     pub(super) fn on_sessions_remain(&mut self, now: Moment, denied: bool) {
-        match &mut self.job {
-            Job::EndingSessions(sessions) => {
-                (sessions.last_news_at, sessions.denied) = (now, denied)
-            }
-            Job::EndingEarlierSessions if denied && self.policy.wait.is_over(now) => {
-                self.run.outcome = Some(Outcome::Busy);
-                self.job = Job::Gone;
-            }
-            _ => {}
+        if let JobState::EndingSessions(sessions) = &mut self.job {
+            (sessions.last_news_at, sessions.denied) = (now, denied);
         }
     }
 
-    pub(super) fn on_sessions_ended(&mut self) {
-        match self.job {
-            Job::EndingSessions(_) => self.end_job(),
-            Job::EndingEarlierSessions => {
-                (self.job, self.run.earlier_sessions) = (Job::NotStarted, false);
-            }
-            _ => {}
+    pub(super) fn on_sessions_ended(&mut self, now: Moment) {
+        if let JobState::EndingSessions(_) = self.job {
+            self.end_job(now);
         }
     }
 
     /// A further signal ends the wait at once only if waiting is all that we can do. It may be a
     /// copy of the one that stopped the job.
     pub(super) fn hurry_sessions(&mut self, now: Moment) {
-        if let Job::EndingSessions(sessions) = &mut self.job {
+        if let JobState::EndingSessions(sessions) = &mut self.job {
             let limit = if sessions.denied { now } else { now + SESSIONS_TIMEOUT };
             sessions.give_up_at = Some(limit.capped(sessions.give_up_at));
         }
     }
 
-    pub(super) fn end_job(&mut self) {
-        self.actions.push(Action::DismissClients);
-        self.job = Job::Gone;
+    pub(super) fn end_job(&mut self, now: Moment) {
+        let outcome = self.run.outcome.unwrap_or(Outcome::Lost);
+        let started = self.run.started && self.run.taken_at.is_some();
+        self.actions.extend([Action::DismissClients, Action::RecordEnd { outcome, started }]);
+        self.run.end_deadline = Some(self.end_deadline(now));
+        self.job = JobState::Gone;
     }
 
     pub(super) fn job_deadline(&self) -> Option<Moment> {
         match self.job {
-            Job::Exited { sync: Sync::Until(until), .. } => Some(until),
-            Job::Running { started_at, .. } => {
+            JobState::Exited { sync: Sync::Until(until), .. } => Some(until),
+            JobState::Running { started_at, .. } => {
                 self.runtime_deadline(started_at).into_iter().chain(self.run.remind_at).min()
             }
-            Job::Exited { started_at, .. } => self.runtime_deadline(started_at),
-            Job::Stopping(stopping) => Some(stopping.next_poll),
-            Job::EndingSessions(sessions) => {
+            JobState::Exited { started_at, .. } => self.runtime_deadline(started_at),
+            JobState::Stopping(stopping) => Some(stopping.next_poll),
+            JobState::EndingSessions(sessions) => {
                 // While the lease is good, it is what bounds a silence.
-                let has_lease =
-                    self.run.loss.is_none() && !matches!(self.lock, Lock::Borrowed { .. });
+                let has_lease = self.run.loss.is_none() && !matches!(self.lock, Lock::Borrowed);
                 let silence = (!has_lease).then(|| sessions.last_news_at + SESSIONS_TIMEOUT);
                 silence.into_iter().chain(sessions.give_up_at).min()
             }
-            Job::NotStarted | Job::EndingEarlierSessions | Job::Gone => None,
+            JobState::NotStarted | JobState::Gone => None,
         }
     }
 }

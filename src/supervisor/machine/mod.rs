@@ -8,33 +8,24 @@
 mod job;
 mod lock;
 mod signals;
-#[cfg(test)]
-mod tests;
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::Duration;
 
-use crate::model::event::{Failure, LockCommand, LockEvent, LossReason, Outcome};
-use crate::model::lease::Lease;
+use crate::model::event::{Failure, LockEvent, LossReason, Outcome, Release};
 use crate::model::notice::Notice;
+use crate::model::options::{JobOptions, LockOptions};
 use crate::model::signal::{Received, Recipient};
-use crate::model::time::{Moment, WaitPolicy};
-use job::Job;
+use crate::model::time::Moment;
+use job::JobState;
 use lock::Lock;
 use signals::RecentSignals;
 
 /// What the options say about supervising.
 #[derive(Clone, Debug)]
 pub struct Policy {
-    pub lease: Lease,
-    pub wait: WaitPolicy,
-    /// The end of `--connect-wait`.
-    pub connect_until: Option<Moment>,
-    pub lock_delay: Duration,
-    pub min_hold: Duration,
-    /// `--signal`.
-    pub stop_signal: Option<i32>,
+    pub lock: LockOptions,
+    pub job: JobOptions,
     /// The signals that pglock was started with ignored.
     pub ignored: Vec<i32>,
     pub work: Work,
@@ -42,12 +33,8 @@ pub struct Policy {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Work {
-    Command {
-        wait_all: bool,
-        max_runtime: Option<Duration>,
-        /// The command shares the caller's process group, and so gets the terminal's signals.
-        at_terminal: bool,
-    },
+    /// At a terminal the command shares the caller's process group, and so gets the terminal's signals.
+    Command { at_terminal: bool },
     /// `--hold`.
     Script,
 }
@@ -56,6 +43,8 @@ pub enum Work {
 pub enum Event {
     Tick,
     Lock(LockEvent),
+    /// When a server was last heard from, on any connection.
+    ServerAnswered(Moment),
     OuterHolderLost,
     Signal(Received, Recipient),
     ParentDied,
@@ -75,10 +64,20 @@ pub enum Event {
 pub enum Action {
     /// Start a lock worker that waits for the lock, after the last one has lost it.
     AcquireAgain,
-    /// Start a lock worker that takes the lock back. The old connection stays open, and is no
-    /// longer listened to.
-    Reclaim,
-    Send(LockCommand),
+    /// Have a second worker take the lock back. The old connection stays open, and unless it is broken
+    /// is still listened to.
+    Reclaim {
+        is_broken: bool,
+    },
+    /// The old connection has answered, so drop the second worker.
+    StopReclaiming,
+    /// Write the run's end, if it has a row. `started` says whether there was a job.
+    RecordEnd {
+        outcome: Outcome,
+        started: bool,
+    },
+    /// Let go of the lock, or stop waiting for it.
+    Release(Release),
     /// Close every connection and the control socket.
     Disconnect,
     StartJob,
@@ -105,11 +104,14 @@ pub enum Action {
 pub struct Machine {
     policy: Policy,
     lock: Lock,
-    job: Job,
+    job: JobState,
     run: Run,
     /// The signal that asked pglock to end, or KILL if its parent has died. It is never cleared.
     shutdown: Option<i32>,
     script_ended: bool,
+    last_answer_at: Option<Moment>,
+    /// Whether the lock has ever been won. From then on the worker keeps to `-w` by itself.
+    has_won: bool,
     recent_signals: RecentSignals,
     actions: Vec<Action>,
 }
@@ -118,7 +120,6 @@ pub struct Machine {
 #[derive(Default)]
 struct Run {
     taken_at: Option<Moment>,
-    gave_back_at: Option<Moment>,
     /// Why the lock can no longer be relied on. Taking it back does not clear this.
     loss: Option<LossReason>,
     outcome: Option<Outcome>,
@@ -126,7 +127,10 @@ struct Run {
     repeat: bool,
     /// Whether the job started, which proves that every earlier job is gone.
     started: bool,
-    earlier_sessions: bool,
+    /// Whether it has a row in the record that has no end yet.
+    is_unfinished: bool,
+    /// When to stop trying to write that end.
+    end_deadline: Option<Moment>,
     /// When to say that the command has outlasted a request to end.
     remind_at: Option<Moment>,
     tree_empty: bool,
@@ -140,10 +144,12 @@ impl Machine {
         Self {
             policy,
             lock: Lock::Acquiring,
-            job: Job::NotStarted,
+            job: JobState::NotStarted,
             run: Run::default(),
             shutdown: None,
             script_ended: false,
+            last_answer_at: None,
+            has_won: false,
             recent_signals: RecentSignals::default(),
             actions: Vec::new(),
         }
@@ -157,6 +163,7 @@ impl Machine {
                 self.advance_lock(now);
             }
             Event::Lock(event) => self.on_lock_event(now, event),
+            Event::ServerAnswered(moment) => self.last_answer_at = Some(moment),
             Event::OuterHolderLost => self.lose(LossReason::OuterHolderLost),
             Event::Signal(signal, recipient) => self.on_signal(now, signal, recipient),
             Event::ParentDied => self.on_parent_died(now),
@@ -164,7 +171,7 @@ impl Machine {
             Event::StartFailed(failure) => {
                 // A host that cannot run the command must not keep the others out with --min-hold.
                 (self.run.outcome, self.run.taken_at) = (Some(Outcome::Failed(failure)), None);
-                self.end_job();
+                self.end_job(now);
             }
             Event::CommandExited(status) => self.on_command_exited(status),
             Event::TreeEmpty => self.run.tree_empty = true,
@@ -184,10 +191,6 @@ impl Machine {
         self.actions.push(Action::Report(notice));
     }
 
-    fn send(&mut self, command: LockCommand) {
-        self.actions.push(Action::Send(command));
-    }
-
     /// Ends the run, whose connections are of no more use, and begins the next if there is one.
     fn end_run(&mut self) {
         let run = std::mem::take(&mut self.run);
@@ -198,9 +201,9 @@ impl Machine {
         let last = !run.repeat || self.shutdown.is_some();
         self.actions.extend([Action::Disconnect, Action::RunEnded { outcome, last }]);
         if last {
-            (self.lock, self.job) = (Lock::Released, Job::Gone);
+            (self.lock, self.job) = (Lock::Released, JobState::Gone);
         } else {
-            (self.lock, self.job) = (Lock::Acquiring, Job::NotStarted);
+            (self.lock, self.job) = (Lock::Acquiring, JobState::NotStarted);
             self.actions.push(Action::AcquireAgain);
         }
     }

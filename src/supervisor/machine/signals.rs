@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use libc::{SIGCONT, SIGHUP, SIGKILL, SIGTERM};
 
-use super::{Action, Job, Machine, Work};
+use super::{Action, JobState, Machine, Work};
 use crate::model::event::Outcome;
 use crate::model::signal::{IGNORED_BY_DEFAULT, Origin, Received, Recipient, TERMINATING};
 use crate::model::time::Moment;
@@ -36,19 +36,19 @@ impl Machine {
             return;
         }
         match self.job {
-            Job::Running { in_sync, .. } if self.policy.work != Work::Script => {
+            JobState::Running { in_sync, .. } if self.policy.work != Work::Script => {
                 self.signal_command(now, signal, in_sync);
             }
-            Job::Running { .. }
-            | Job::Exited { .. }
-            | Job::Stopping(_)
-            | Job::EndingSessions(_) => {
+            JobState::Running { .. }
+            | JobState::Exited { .. }
+            | JobState::Stopping(_)
+            | JobState::EndingSessions(_) => {
                 if self.asks_to_end(signal) {
                     self.shutdown.get_or_insert(signal.number);
                     self.hurry_sessions(now);
                 }
             }
-            Job::NotStarted | Job::EndingEarlierSessions | Job::Gone => {
+            JobState::NotStarted | JobState::Gone => {
                 if self.is_fatal(signal) {
                     self.shutdown.get_or_insert(signal.number);
                     self.hurry_release(now);
@@ -61,9 +61,9 @@ impl Machine {
         let asks_to_end = self.asks_to_end(signal);
         if asks_to_end && self.shutdown.is_none() {
             self.shutdown = Some(signal.number);
-            self.run.remind_at = Some(now + self.policy.lease.kill_after);
+            self.run.remind_at = Some(now + self.policy.lock.lease.kill_after);
         }
-        if asks_to_end && signal.number == SIGTERM && self.policy.stop_signal.is_some() {
+        if asks_to_end && signal.number == SIGTERM && self.policy.job.stop_signal.is_some() {
             return self.stop(now, Outcome::Stopped(ExitStatus::from_raw(SIGTERM)));
         }
         // The terminal has already sent it to the whole foreground group.

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1};
 
-use super::worker::{Order, Phase, Worker};
-use super::{Happening, Kind, World, millis};
-use crate::model::event::{LockCommand, LockEvent};
+use super::holder::Held;
+use super::{Happening, Kind, LAST_CALL, Task, World, millis};
+use crate::model::event::{LockEvent, Outcome, Release};
 use crate::model::notice::Notice;
 use crate::model::signal::{Origin, Received, Recipient};
 use crate::model::time::{Moment, WaitPolicy};
@@ -16,26 +16,47 @@ use crate::supervisor::machine::{Action, Event, Machine, Policy, Work};
 
 pub struct Contender {
     pub policy: Policy,
-    pub shared: bool,
+    /// It polls, with no place in line.
+    pub is_pooled: bool,
+    pub login_time: Duration,
+    pub arrived_at: Moment,
     machine: Option<Machine>,
     timer: Option<Moment>,
-    pub worker: Worker,
+    /// The numbers of its threads.
+    worker: Option<usize>,
+    reclaimer: Option<usize>,
+    nested: Option<usize>,
+    pub orders: Orders,
+    /// What it holds, and on which session.
+    pub grant: Option<(Held, usize)>,
     pub job: Job,
     pub has_ended: bool,
     /// Its link carries nothing until then, and then catches up.
     pub silent_until: Moment,
-    pub last_reply_at: Moment,
-    /// Whether it won while a running job's pglock had neither the key nor the marker, and with no
-    /// reason to suspect that.
-    pub came_in_the_gap: bool,
     was_asked_to_end: bool,
     /// The parent passes things on in order.
     parent_busy_until: Moment,
 }
 
 #[derive(Default)]
+pub struct Orders {
+    pub end_sessions: bool,
+    pub record_end: bool,
+    pub release: Option<Release>,
+    pub is_broken: bool,
+}
+
+impl Orders {
+    pub fn has_any(&self) -> bool {
+        self.end_sessions || self.record_end || self.release.is_some()
+    }
+}
+
+#[derive(Default)]
 pub struct Job {
     run: u32,
+    pub started_at: Duration,
+    pub slot: Option<u32>,
     command: bool,
     descendants: bool,
     /// Whether they die only of KILL.
@@ -54,22 +75,30 @@ impl Job {
 }
 
 impl Contender {
-    pub fn new(policy: Policy, shared: bool) -> Self {
+    pub fn new(policy: Policy, is_pooled: bool, login_time: Duration) -> Self {
         let zero = Moment(Duration::ZERO);
         Self {
             policy,
-            shared,
+            is_pooled,
+            login_time,
+            arrived_at: zero,
             machine: None,
             timer: None,
-            worker: Worker::default(),
+            worker: None,
+            reclaimer: None,
+            nested: None,
+            orders: Orders::default(),
+            grant: None,
             job: Job::default(),
             has_ended: false,
             silent_until: zero,
-            last_reply_at: zero,
-            came_in_the_gap: false,
             was_asked_to_end: false,
             parent_busy_until: zero,
         }
+    }
+
+    pub fn has_thread(&self, number: usize) -> bool {
+        [self.worker, self.reclaimer, self.nested].contains(&Some(number))
     }
 
     fn is_at_terminal(&self) -> bool {
@@ -82,8 +111,31 @@ impl World {
         let policy = self.contenders[who].policy.clone();
         self.log(|| format!("  {who} has {policy:?}"));
         self.contenders[who].machine = Some(Machine::new(policy));
-        self.start_worker(who, Phase::Waiting, false);
+        self.contenders[who].arrived_at = self.now;
+        self.contenders[who].worker = self.spawn(who, Task::Acquire { after_loss: false });
         self.feed(who, Vec::new());
+    }
+
+    fn spawn(&mut self, who: usize, task: Task) -> Option<usize> {
+        self.wake(who, Duration::ZERO);
+        self.spawned.push((who, self.scheduled, task));
+        Some(self.scheduled)
+    }
+
+    pub fn hear_worker(&mut self, who: usize, thread: usize, event: LockEvent) {
+        let contender = &mut self.contenders[who];
+        if contender.has_thread(thread) {
+            if let LockEvent::Reclaimed { .. } = event {
+                contender.worker = contender.reclaimer.take();
+            }
+            self.log(|| format!("  {who} hears {event:?}"));
+            self.feed(who, vec![Event::Lock(event)]);
+        }
+    }
+
+    fn order(&mut self, who: usize, change: impl FnOnce(&mut Orders)) {
+        change(&mut self.contenders[who].orders);
+        self.wake(who, Duration::ZERO);
     }
 
     /// One batch of events, as the monitor gives it.
@@ -116,7 +168,7 @@ impl World {
 
     pub fn deliver(&mut self, who: usize, run: u32, event: Event) {
         let contender = &mut self.contenders[who];
-        let is_leader = contender.policy.wait == WaitPolicy::Leader;
+        let is_leader = contender.policy.lock.wait == WaitPolicy::Leader;
         let asks_to_end = match &event {
             Event::Signal(signal, _) => {
                 signal.number != SIGUSR1 && !(is_leader && signal.number == SIGHUP)
@@ -153,17 +205,32 @@ impl World {
         let job = &mut self.contenders[who].job;
         let run = job.run;
         match action {
-            Action::AcquireAgain => self.start_worker(who, Phase::Waiting, true),
-            Action::Reclaim => self.start_worker(who, Phase::Reclaiming, false),
-            Action::Send(command) => {
-                if matches!(command, LockCommand::Release { .. } | LockCommand::GiveBack) {
-                    self.require_no_job(who);
+            Action::AcquireAgain => {
+                self.contenders[who].worker = self.spawn(who, Task::Acquire { after_loss: true });
+            }
+            Action::Reclaim { is_broken } => {
+                self.order(who, |orders| orders.is_broken = is_broken);
+                if let (None, Some((held, _))) =
+                    (self.contenders[who].reclaimer, self.contenders[who].grant.clone())
+                {
+                    self.contenders[who].reclaimer = self.spawn(who, Task::Reclaim(held));
                 }
-                self.order(who, Order::Lock(command));
+            }
+            Action::StopReclaiming => self.contenders[who].reclaimer = None,
+            Action::RecordEnd { .. } => {
+                self.require_no_job(who);
+                self.order(who, |orders| (orders.end_sessions, orders.record_end) = (false, true));
+            }
+            Action::Release(release) => {
+                self.require_no_job(who);
+                self.order(who, |orders| orders.release = Some(release));
             }
             Action::Disconnect => {
                 self.require_no_job(who);
-                self.disconnect(who);
+                let contender = &mut self.contenders[who];
+                (contender.worker, contender.reclaimer, contender.grant, contender.orders) =
+                    Default::default();
+                self.wake(who, Duration::ZERO);
             }
             Action::StartJob => self.start_job(who),
             Action::Forward(signal) | Action::AskToEnd(signal) => self.signal_command(who, signal),
@@ -179,7 +246,7 @@ impl World {
                     self.end_tree(who, SIGKILL, 20);
                 }
             }
-            Action::EndSessions if job.sql => self.order(who, Order::EndSessions),
+            Action::EndSessions if job.sql => self.order(who, |orders| orders.end_sessions = true),
             Action::EndSessions => {
                 self.schedule(
                     Duration::ZERO,
@@ -191,8 +258,6 @@ impl World {
             }
             Action::SyncWithParent => self.relay(who, Event::ParentInSync),
             Action::Report(Notice::SessionsAbandoned) => job.sql = false,
-            Action::Report(Notice::Delaying(delay)) => self.aim_at_delay(who, delay),
-            Action::Report(Notice::GivingBack) => self.count("give-backs"),
             Action::Report(Notice::Reclaimed { survived: true }) => self.count("survived outages"),
             Action::Report(Notice::Lost(_)) => {
                 self.require(
@@ -201,7 +266,22 @@ impl World {
                     "stopped its job for a short outage",
                 );
             }
-            Action::RunEnded { last, .. } => self.contenders[who].has_ended = last,
+            Action::RunEnded { last, outcome } => {
+                let contender = &mut self.contenders[who];
+                contender.has_ended = last;
+                let is_bounded =
+                    matches!(contender.policy.lock.wait, WaitPolicy::NoWait | WaitPolicy::Until(_));
+                self.require(
+                    !is_bounded || self.now.0 < LAST_CALL,
+                    who,
+                    "waited far longer than it may",
+                );
+                self.require(
+                    !last || run > 0 || outcome != Outcome::Lost,
+                    who,
+                    "lost a lock before its job, and gave up",
+                );
+            }
             Action::DismissClients | Action::Report(_) => {}
         }
     }
@@ -213,24 +293,26 @@ impl World {
 
     fn start_job(&mut self, who: usize) {
         self.count("jobs");
-        let starter = &self.contenders[who];
-        let is_promised = |other: &Contender| match self.kind {
-            _ if starter.shared && other.shared => false,
-            Kind::Revocation => !starter.came_in_the_gap && !other.came_in_the_gap,
-            Kind::Mixed => starter.policy.lease.survive.and(other.policy.lease.survive).is_some(),
-            _ => true,
-        };
-        let overlaps =
-            self.contenders.iter().any(|other| other.job.is_alive() && is_promised(other));
-        let was_asked_to_end = starter.was_asked_to_end;
-        self.require(!overlaps, who, "started beside another job");
-        self.require(!was_asked_to_end, who, "started after a request to end");
-
+        self.require(!self.contenders[who].was_asked_to_end, who, "started after a request to end");
         let run = self.contenders[who].job.run + 1;
+        let slot =
+            self.contenders[who].grant.as_ref().and_then(|(held, _)| Some(held.set.slots?.first));
         let [descendants, stubborn, sql, crashes] =
             [2, 2, 2, 8].map(|odds| self.random.u8(..odds) == 0);
-        self.contenders[who].job =
-            Job { run, command: true, descendants, stubborn, sql, ..Job::default() };
+        self.contenders[who].job = Job {
+            run,
+            started_at: self.now.0,
+            slot,
+            command: true,
+            descendants,
+            stubborn,
+            sql,
+            ..Job::default()
+        };
+        self.judge_start(who);
+        self.aim_at_job(who);
+        let pause = self.any_time(5000);
+        self.contenders[who].nested = self.spawn(who, Task::Nest(pause));
         let [first, second] = [(); 2].map(|()| self.any_time(9000));
         self.schedule(first, Happening::CommandEnds(who, run, if crashes { SIGKILL } else { 0 }));
         self.schedule(second, Happening::DescendantsEnd(who, run));
@@ -267,8 +349,8 @@ impl World {
 
     pub fn command_ends(&mut self, who: usize, run: u32, status: i32) {
         let contender = &mut self.contenders[who];
-        let waits_for_all = matches!(contender.policy.work, Work::Command { wait_all: true, .. });
-        let is_leader = contender.policy.wait == WaitPolicy::Leader;
+        let waits_for_all = contender.policy.job.wait_all;
+        let is_leader = contender.policy.lock.wait == WaitPolicy::Leader;
         let job = &mut contender.job;
         if job.run == run && std::mem::take(&mut job.command) {
             // A leader's daemon takes HUP as a reload.

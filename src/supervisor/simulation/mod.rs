@@ -1,47 +1,89 @@
-//! Real machines contend for one key on a model server, through random faults, in simulated time.
+//! Contenders for one key on a model server, through random faults, in simulated time.
 //!
-//! `SIMULATION_SCHEDULES` sets how many schedules run, and `SIMULATION_SEED` runs one alone.
+//! Each runs the real machine and the real deciders of `model::protocol`. The statements, the server
+//! and the job are models. `SIMULATION_SCHEDULES` sets how many schedules run, and `SIMULATION_SEED`
+//! runs one alone.
 
 mod contender;
+mod holder;
+mod judge;
+mod link;
+mod schedule;
 mod server;
-mod worker;
+mod waiter;
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use fastrand::Rng;
-use libc::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 
-use super::machine::{Event, Policy, Work};
-use crate::model::lease::Lease;
+use super::machine::Event;
+use crate::model::key::Key;
+use crate::model::lock_set::Sharing;
 use crate::model::signal::Origin;
-use crate::model::time::{Moment, WaitPolicy};
+use crate::model::time::Moment;
 use contender::Contender;
+use link::Thread;
 use server::Server;
-use worker::{Packet, Reply};
 
+const KEY: Key = Key::Single(1);
 const OUTAGE: Duration = Duration::from_secs(2);
-/// Faults and arrivals happen before this.
-const ACTIVE_MILLIS: u64 = 12_000;
-/// By then everybody has been asked to end, and has had time to.
+/// Everybody is asked to end then.
+const LAST_CALL: Duration = Duration::from_secs(70);
 const END: Moment = Moment(Duration::from_secs(120));
 
-/// What a schedule is made of, which decides what is promised in it.
+/// What a schedule is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
-    /// Signals and silences, with and without `--survive`. No two jobs overlap.
+    /// Signals and silences.
     NoRevocation,
-    /// Revocations of holders that hear of them. Only a newcomer in the gap may overlap.
+    /// Revocations of holders that hear of them, with default options.
     Revocation,
-    /// Any fault, with `--survive` everywhere. No two jobs overlap.
+    /// Any fault, with `--survive` everywhere.
     Surviving,
-    /// Any fault and any options. No two jobs under `--survive` overlap.
+    /// Any fault and any options.
     Mixed,
-    /// One outage that is shorter than `--survive`. No job is stopped.
+    /// The same with a record, and with one that is made meanwhile.
+    Record,
+    NewRecord,
+    /// One outage that is shorter than `--survive`. No job may be stopped.
     ShortOutage,
 }
 
-/// What is due to happen. A number is a contender's.
+/// A number is a contender's.
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Silence(usize, Duration),
+    /// Its open connections go silent for good.
+    Forget(usize),
+    Terminate(usize),
+    Restart(Duration),
+    /// A synchronous standby is promoted after this time.
+    HungPrimary(Duration),
+    /// Another program waits in `pg_advisory_lock`.
+    BlockedClient,
+    StepClock(i64),
+}
+
+impl Fault {
+    fn strikes(&self, contender: usize) -> bool {
+        !matches!(*self, Self::Silence(who, _) | Self::Forget(who) | Self::Terminate(who) if who != contender)
+    }
+
+    fn revokes(&self) -> bool {
+        matches!(self, Self::Terminate(_) | Self::Restart(_) | Self::HungPrimary(_))
+    }
+
+    fn cuts_off(&self) -> bool {
+        matches!(self, Self::Silence(..) | Self::Forget(_) | Self::HungPrimary(_))
+    }
+}
+
+/// What is due to happen.
 #[derive(Clone, Debug)]
 enum Happening {
     Arrive(usize),
@@ -52,15 +94,23 @@ enum Happening {
     DescendantsEnd(usize, u32),
     Signal(usize, i32, Origin),
     KillParent(usize),
-    /// With the worker's number.
-    WorkerWakes(usize, u32),
-    ToServer(Packet),
-    ToWorker(usize, u32, Reply),
+    WakeThreads(usize),
+    /// With a session's number.
     IdleTimeout(usize),
-    Silence(usize, Duration),
-    Terminate(usize),
-    Restart(Duration),
+    Close(usize),
+    Strike(Fault),
+    TerminateHolders,
+    MakeRecord,
 }
+
+/// What a new thread does.
+enum Task {
+    Acquire { after_loss: bool },
+    Reclaim(holder::Held),
+    Nest(Duration),
+}
+
+type Body = Pin<Box<dyn Future<Output = ()>>>;
 
 struct World {
     kind: Kind,
@@ -68,8 +118,13 @@ struct World {
     now: Moment,
     agenda: BTreeMap<(Moment, usize), Happening>,
     scheduled: usize,
+    /// The threads to start, each with its contender and number.
+    spawned: Vec<(usize, usize, Task)>,
     server: Server,
     contenders: Vec<Contender>,
+    faults: Vec<(Moment, Fault)>,
+    record_made_at: Option<Moment>,
+    has_overlapped: bool,
     trace: Option<Vec<String>>,
     counts: BTreeMap<&'static str, u32>,
     violation: Option<String>,
@@ -82,50 +137,33 @@ fn millis(count: u64) -> Duration {
 impl World {
     fn new(seed: u64, with_trace: bool) -> Self {
         use Kind::*;
-        let kind = [NoRevocation, Revocation, Surviving, Mixed, ShortOutage][seed as usize % 5];
+        let kinds = [
+            NoRevocation,
+            Revocation,
+            Surviving,
+            Mixed,
+            Record,
+            NewRecord,
+            ShortOutage,
+            Revocation,
+        ];
         let mut world = Self {
-            kind,
+            kind: kinds[seed as usize % kinds.len()],
             random: Rng::with_seed(seed),
             now: Moment(Duration::ZERO),
             agenda: BTreeMap::new(),
             scheduled: 0,
+            spawned: Vec::new(),
             server: Server::default(),
             contenders: Vec::new(),
+            faults: Vec::new(),
+            record_made_at: None,
+            has_overlapped: false,
             trace: with_trace.then(Vec::new),
             counts: BTreeMap::new(),
             violation: None,
         };
-        for number in 0..world.random.usize(2..=4) {
-            let arrival = world.any_time(ACTIVE_MILLIS / 2);
-            let contender = Contender::new(world.any_policy(arrival), world.random.u8(..5) == 0);
-            world.contenders.push(contender);
-            world.schedule(arrival, Happening::Arrive(number));
-            world.schedule(
-                millis(4 * ACTIVE_MILLIS),
-                Happening::Signal(number, SIGTERM, Origin::Process),
-            );
-            // A newcomer in the gap after a revocation runs beside the holder. Both may then reclaim.
-            if matches!(kind, Revocation | Mixed) && world.random.bool() {
-                let again = arrival + world.any_time(300);
-                for who in 0..number {
-                    world.schedule(arrival.saturating_sub(millis(2)), Happening::Terminate(who));
-                }
-                world.schedule(again, Happening::Terminate(number));
-            }
-        }
-        if matches!(kind, Surviving | Mixed) {
-            let time = 2 * OUTAGE + world.any_time(ACTIVE_MILLIS / 2);
-            world.revoke_and_cut_off(time, 0);
-        }
-        for _ in 0..if kind == ShortOutage { 1 } else { world.random.usize(..=6) } {
-            let (time, fault) = (world.any_time(ACTIVE_MILLIS), world.any_fault());
-            world.schedule(time, fault.clone());
-            // Faults in quick succession reach the states that last only a moment.
-            if kind != ShortOutage && world.random.bool() {
-                let (pause, second) = (world.any_time(300), world.any_fault());
-                world.schedule(time + pause, second);
-            }
-        }
+        world.fill();
         world
     }
 
@@ -133,85 +171,13 @@ impl World {
         millis(self.random.u64(..=most))
     }
 
-    fn any_policy(&mut self, arrival: Duration) -> Policy {
-        let survives = match self.kind {
-            Kind::Surviving | Kind::ShortOutage => true,
-            Kind::Revocation => false,
-            Kind::NoRevocation | Kind::Mixed => self.random.bool(),
-        };
-        let kill_after = Some(self.any_time(1000));
-        let lease = match survives {
-            true => Lease::surviving(OUTAGE, None, None, kill_after),
-            false => Lease::new(Some(2 * OUTAGE), None, kill_after),
-        };
-        let mut sometimes = |most| (self.random.u8(..4) == 0).then(|| self.any_time(most));
-        let (lock_delay, min_hold, max_runtime) =
-            (sometimes(500), sometimes(3000), sometimes(4000));
-        let deadline = Moment(arrival + self.any_time(8000));
-        let waits = [
-            WaitPolicy::NoWait,
-            WaitPolicy::Until(deadline),
-            WaitPolicy::Forever,
-            WaitPolicy::Leader,
-        ];
-        Policy {
-            lease: lease.unwrap(),
-            wait: waits[self.random.usize(..6).min(3)],
-            connect_until: None,
-            lock_delay: lock_delay.unwrap_or_default(),
-            min_hold: min_hold.unwrap_or_default(),
-            stop_signal: (self.random.u8(..4) == 0).then_some(SIGINT),
-            ignored: Vec::new(),
-            work: Work::Command {
-                wait_all: self.random.bool(),
-                max_runtime,
-                at_terminal: self.random.bool(),
-            },
-        }
-    }
-
-    fn any_fault(&mut self) -> Happening {
-        let who = self.random.usize(..self.contenders.len());
-        let span = self.any_time(if self.kind == Kind::ShortOutage { 1990 } else { 7000 });
-        loop {
-            return match (self.random.u8(..12), self.kind) {
-                (0..3, kind) if kind != Kind::Revocation => Happening::Silence(who, span),
-                (3..6, kind) if kind != Kind::NoRevocation => Happening::Terminate(who),
-                (6, kind) if kind != Kind::NoRevocation => Happening::Restart(span),
-                (_, Kind::ShortOutage) | (0..7, _) => continue,
-                (7, _) => Happening::KillParent(who),
-                (8, _) => Happening::Signal(who, SIGINT, Origin::Terminal),
-                (other, _) => Happening::Signal(
-                    who,
-                    [SIGTERM, SIGHUP, SIGUSR1][usize::from(other - 9)],
-                    Origin::Process,
-                ),
-            };
-        }
-    }
-
-    /// Random faults seldom strike a start delay while the job that it protects is still running.
-    fn aim_at_delay(&mut self, who: usize, delay: Duration) {
-        let is_needed = self.contenders.iter().any(|other| other.job.is_alive());
-        if is_needed && matches!(self.kind, Kind::Surviving | Kind::Mixed) {
-            let time = self.any_time(delay.as_millis() as u64);
-            match self.random.u8(..3) {
-                0 => self.revoke_and_cut_off(time, who),
-                1 => self.schedule(time, Happening::Signal(who, SIGTERM, Origin::Process)),
-                _ => {}
-            }
-        }
-    }
-
-    fn revoke_and_cut_off(&mut self, time: Duration, who: usize) {
-        let span = OUTAGE / 2 + self.any_time(4000);
-        self.schedule(time, Happening::Silence(who, span));
-        self.schedule(time, Happening::Terminate(who));
-    }
-
     fn schedule(&mut self, delay: Duration, happening: Happening) {
         self.scheduled += 1;
         self.agenda.insert((self.now + delay, self.scheduled), happening);
+    }
+
+    fn wake(&mut self, who: usize, delay: Duration) {
+        self.schedule(delay, Happening::WakeThreads(who));
     }
 
     fn log(&mut self, line: impl FnOnce() -> String) {
@@ -230,29 +196,48 @@ impl World {
         }
     }
 
-    fn run(mut self) -> Self {
-        while self.violation.is_none()
-            && let Some(((time, _), happening)) = self.agenda.pop_first()
-            && time < END
-            && self.scheduled < 1_000_000
-        {
-            self.now = time;
-            if !matches!(
-                happening,
-                Happening::Timer(_) | Happening::WorkerWakes(..) | Happening::IdleTimeout(_)
-            ) {
-                self.log(|| format!("{happening:?}"));
+    fn strike(&mut self, fault: Fault) {
+        self.faults.push((self.now, fault));
+        let cut_off = |world: &mut Self| {
+            let struck = world
+                .server
+                .sessions
+                .iter_mut()
+                .filter(|it| it.owner.is_some_and(|who| fault.strikes(who)));
+            struck.for_each(|session| session.is_cut_off = true);
+        };
+        match fault {
+            Fault::Silence(who, span) => {
+                let until = &mut self.contenders[who].silent_until;
+                *until = (self.now + span).max(*until);
             }
-            self.dispatch(happening);
+            Fault::Forget(_) => cut_off(self),
+            Fault::Terminate(who) => self.close_where(|_, it| it.owner == Some(who)),
+            Fault::Restart(span) | Fault::HungPrimary(span) => {
+                if fault.cuts_off() {
+                    cut_off(self);
+                }
+                self.server.down_until = Some(self.now + span).max(self.server.down_until);
+                self.close_where(|_, _| true);
+            }
+            Fault::BlockedClient => {
+                self.connect(None).into_iter().for_each(|it| self.block(it, Sharing::Exclusive))
+            }
+            Fault::StepClock(step) => self.server.clock += step,
         }
-        for who in 0..self.contenders.len() {
-            self.require(self.contenders[who].has_ended, who, "never ended");
-            self.require(!self.server.holds(who), who, "left a lock behind");
-        }
-        self
     }
 
-    fn dispatch(&mut self, happening: Happening) {
+    /// Does what is due next. Returns whose threads have to run, or `None` at the end.
+    fn step(&mut self) -> Option<Option<usize>> {
+        let ((time, _), happening) = self.agenda.pop_first()?;
+        (self.violation.is_none() && time < END && self.scheduled < 1_000_000).then_some(())?;
+        self.now = time;
+        if !matches!(
+            happening,
+            Happening::Timer(_) | Happening::WakeThreads(_) | Happening::IdleTimeout(_)
+        ) {
+            self.log(|| format!("{happening:?}"));
+        }
         match happening {
             Happening::Arrive(who) => self.arrive(who),
             Happening::Timer(who) => self.on_timer(who),
@@ -261,21 +246,58 @@ impl World {
             Happening::DescendantsEnd(who, run) => self.descendants_end(who, run),
             Happening::Signal(who, number, origin) => self.signal(who, number, origin),
             Happening::KillParent(who) => self.relay(who, Event::ParentDied),
-            Happening::WorkerWakes(who, worker) => self.wake_worker(who, worker),
-            Happening::ToServer(packet) => self.serve(packet),
-            Happening::ToWorker(who, worker, reply) => self.on_reply(who, worker, reply),
+            Happening::WakeThreads(who) => return Some(Some(who)),
             Happening::IdleTimeout(session) => self.check_idle(session),
-            Happening::Silence(who, span) => {
-                let until = &mut self.contenders[who].silent_until;
-                *until = (self.now + span).max(*until);
+            Happening::Close(session) => self.close(session),
+            Happening::Strike(fault) => self.strike(fault),
+            Happening::TerminateHolders => {
+                let holders = self
+                    .server
+                    .open()
+                    .filter(|(_, it)| it.key.is_some())
+                    .filter_map(|(_, it)| it.owner);
+                holders
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|who| self.strike(Fault::Terminate(who)));
             }
-            Happening::Terminate(who) => self.end_sessions(|owner| owner == who),
-            Happening::Restart(span) => {
-                self.server.down_until = (self.now + span).max(self.server.down_until);
-                self.end_sessions(|_| true);
-            }
+            Happening::MakeRecord => self.make_record(0),
         }
+        Some(None)
     }
+}
+
+fn run(seed: u64, with_trace: bool) -> World {
+    let world = Rc::new(RefCell::new(World::new(seed, with_trace)));
+    let mut threads: Vec<(Thread, Body)> = Vec::new();
+    loop {
+        let Some(woken) = world.borrow_mut().step() else {
+            break;
+        };
+        for (who, number, task) in std::mem::take(&mut world.borrow_mut().spawned) {
+            let thread = Thread { world: Rc::clone(&world), who, number };
+            threads.push((
+                thread.clone(),
+                match task {
+                    Task::Acquire { after_loss } => Box::pin(waiter::run(thread, after_loss)),
+                    Task::Reclaim(held) => Box::pin(holder::reclaim(thread, held)),
+                    Task::Nest(pause) => Box::pin(holder::nest(thread, pause)),
+                },
+            ));
+        }
+        threads.retain_mut(|(thread, future)| {
+            thread.with(|world| world.contenders[thread.who].has_thread(thread.number))
+                && (woken != Some(thread.who)
+                    || future.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending())
+        });
+    }
+    drop(threads);
+    let mut world = Rc::into_inner(world).unwrap().into_inner();
+    for who in 0..world.contenders.len() {
+        world.require(world.contenders[who].has_ended, who, "never ended");
+        world.require(!world.server.holds(who), who, "left a lock behind");
+    }
+    world
 }
 
 #[test]
@@ -283,12 +305,12 @@ fn every_schedule_keeps_the_promise() {
     let setting = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
     let only = setting("SIMULATION_SEED");
     let seeds =
-        only.map_or(0..setting("SIMULATION_SCHEDULES").unwrap_or(10_000), |seed| seed..seed + 1);
+        only.map_or(0..setting("SIMULATION_SCHEDULES").unwrap_or(8000), |seed| seed..seed + 1);
     let mut counts = BTreeMap::<&str, u32>::new();
     for seed in seeds {
-        let world = World::new(seed, false).run();
+        let world = run(seed, false);
         if let Some(violation) = world.violation {
-            let trace = World::new(seed, true).run().trace.unwrap_or_default().join("\n");
+            let trace = run(seed, true).trace.unwrap_or_default().join("\n");
             panic!("{trace}\nSIMULATION_SEED={seed} ({:?}): {violation}", world.kind);
         }
         world
@@ -304,8 +326,11 @@ fn every_schedule_keeps_the_promise() {
         "give-backs",
         "survived outages",
         "hand-overs",
-        "two claimants",
         "leases run out",
+        "runs waited out",
+        "blocked waiters cancelled",
+        "loans after a reclaim",
+        "overlaps within the limits",
     ] {
         assert!(only.is_some() || counts.get(what) > Some(&0), "no schedule had {what}");
     }

@@ -1,0 +1,39 @@
+//! What the options say about the lock and the job.
+
+use std::time::Duration;
+
+use super::key::KeySpec;
+use super::lease::Lease;
+use super::lock_set::Sharing;
+use super::time::{Moment, WaitPolicy};
+
+#[derive(Clone, Debug)]
+pub struct LockOptions {
+    /// KEY first, then those of `--also`.
+    pub keys: Vec<KeySpec>,
+    pub sharing: Sharing,
+    pub wait: WaitPolicy,
+    /// The end of `--connect-wait`.
+    pub connect_until: Option<Moment>,
+    /// `-E`.
+    pub busy_status: Option<u8>,
+    pub lease: Lease,
+    pub lock_delay: Duration,
+    pub message: Option<String>,
+    pub xact: bool,
+    pub server_queue: bool,
+    pub fence: bool,
+    pub tag_sessions: bool,
+    pub no_record: bool,
+    pub once: Option<String>,
+    pub retry: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct JobOptions {
+    pub min_hold: Duration,
+    pub wait_all: bool,
+    pub max_runtime: Option<Duration>,
+    /// `--signal`.
+    pub stop_signal: Option<i32>,
+}

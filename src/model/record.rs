@@ -1,0 +1,111 @@
+//! The rows of `pglock.runs`, and what they mean for a run that is about to start.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::key::Key;
+use super::lock_set::LockSet;
+
+/// Random for each process, apart from the last 32 bits, which count its runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RunId(pub u128);
+
+impl RunId {
+    pub fn numbered(self, number: u32) -> Self {
+        Self(self.0 >> 32 << 32 | u128::from(number))
+    }
+}
+
+impl fmt::Display for RunId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+impl FromStr for RunId {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(uuid: &str) -> Result<Self, Self::Err> {
+        u128::from_str_radix(&uuid.replace('-', ""), 16).map(Self)
+    }
+}
+
+/// A row with no end, which nobody has waited out. Its job may be running.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unfinished {
+    pub run: RunId,
+    pub key: Key,
+    pub shared: bool,
+    pub slot: Option<u32>,
+    /// Its job is dead this long after its pglock last had the key.
+    pub lease: Duration,
+    /// Its program, host and start, for a message.
+    pub description: String,
+}
+
+impl Unfinished {
+    /// Whether its locks and these would exclude each other.
+    pub fn conflicts_with(&self, held: &LockSet) -> bool {
+        let is_our_slot =
+            held.slots.is_some_and(|it| (it.key, Some(it.first)) == (self.key, self.slot));
+        is_our_slot || (held.keys.contains(&self.key) && !(held.shared && self.shared))
+    }
+}
+
+/// How a run ended, in the words of `--log`. In the record, `error` means that no job started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ending {
+    pub outcome: &'static str,
+    pub status: i32,
+}
+
+/// A row, as `--history` and `--once` read it. The fields are documented, and scripts rely on them.
+#[derive(Clone, Debug, Serialize)]
+pub struct PastRun {
+    pub key: String,
+    pub name: Option<String>,
+    pub once: Option<String>,
+    pub mode: String,
+    pub slot: Option<u32>,
+    pub host: Option<String>,
+    pub pid: Option<u32>,
+    pub program: Option<String>,
+    pub user: String,
+    /// In RFC 3339 and UTC.
+    pub started: String,
+    pub ran_seconds: Option<f64>,
+    /// Also `running`.
+    pub outcome: String,
+    pub status: Option<i32>,
+}
+
+impl PastRun {
+    pub fn has_succeeded(&self) -> bool {
+        self.outcome == "ran" && self.status == Some(0)
+    }
+}
+
+/// What the runs with one `--once` ID say of another.
+#[derive(Debug)]
+pub enum Once<'a> {
+    Run,
+    /// Wait for the lock, and look again.
+    Running,
+    Succeeded,
+    Failed(&'a PastRun),
+}
+
+/// `runs` has the newest first.
+pub fn once(runs: &[PastRun], retry: bool) -> Once<'_> {
+    if runs.iter().any(PastRun::has_succeeded) {
+        return Once::Succeeded;
+    }
+    if runs.iter().any(|run| run.outcome == "running") {
+        return Once::Running;
+    }
+    let failed = runs.iter().find(|run| run.outcome != "error");
+    failed.filter(|_| !retry).map_or(Once::Run, Once::Failed)
+}

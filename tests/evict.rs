@@ -1,0 +1,110 @@
+//! `--evict` ends the pglocks that hold a key, from any host, and nobody else.
+
+use crate::sessions::{WORK, WORKING};
+use crate::support::*;
+
+#[test]
+fn a_holder_stops_its_job_under_the_lock_however_it_holds_it() {
+    let primary = Server::start();
+    let standby = primary.standby();
+    let pooler = Pooler::start(&primary, "transaction", 4);
+    let pgpool = Pooler::pgpool(&primary, &standby, "failover_on_backend_shutdown = on");
+    for (shell, options) in [
+        (&*primary, ""),
+        (&*primary, "--survive 1"),
+        (&*primary, "--xact --keepalive .5"),
+        (&*primary, "--slots 2"),
+        (&*pooler, ""),
+        (&*pooler, "--xact"),
+        (&*pgpool, ""),
+    ] {
+        primary.write("log", "");
+        let holder = shell.start(&format!("pglock --kill-after .4 {options} 1 stubborn A"));
+        primary.await_file("log");
+        let next =
+            primary.start("psql -c 'SELECT pg_advisory_lock(1)' -c '\\! echo B >>log; sleep .1'");
+        primary.await_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", 1);
+        shell.run("pglock --evict 1").exits(0).is_silent();
+        holder.finish().exits(75).says("evicted");
+        next.finish().exits(0);
+        assert_eq!(primary.turns(), "A B", "{options}");
+        until("no lock", || primary.advisory_locks() == 0);
+    }
+    assert!(!primary.read(&format!("{}.log", pgpool.port)).contains("degenerat"));
+}
+
+#[test]
+fn it_needs_no_heartbeat_and_returns_once_the_sql_is_gone_too() {
+    let server = Server::start();
+    server.run("pglock --evict 1").exits(0).is_silent();
+    let holders =
+        [(); 2].map(|()| server.start(&format!("pglock --keepalive 1h -s 1 psql -c '{WORK}'")));
+    server.await_sql(WORKING, 2);
+    let mut other = server.hold("2", "other");
+    server.ok("pglock --evict 1");
+    assert!(server.sql(WORKING) == "0" && !server.is_busy("1") && other.is_running());
+    holders.into_iter().for_each(|holder| drop(holder.finish().exits(75)));
+}
+
+#[test]
+fn a_leader_follows_again_behind_the_others_and_a_winner_that_has_not_started_goes_too() {
+    let server = Server::start();
+    let leader = server.start("pglock --leader --kill-after .1 1 stubborn A");
+    server.await_file("log");
+    let follower = server.queue("pglock --leader 1 -c 'echo B >>log'");
+    server.ok("pglock --evict 1");
+    follower.finish().exits(0);
+    until("the second term", || server.turns() == "A B A");
+    server.open("A");
+    leader.finish().exits(0);
+
+    let delayed = server.start("pglock -v --survive 1h 1 true");
+    delayed.await_stderr("starting in");
+    server.ok("pglock --evict 1");
+    delayed.finish().exits(75).says("evicted");
+}
+
+#[test]
+fn another_client_or_a_holder_that_will_not_go_is_named_and_keeps_the_key() {
+    let server = Server::start();
+    let mut other = server.session("SELECT pg_advisory_lock(1)");
+    server.run("pglock --evict 1").exits(1).says("bystander (backend").says("is no pglock");
+    other.batch_execute("SELECT pg_advisory_unlock(1)").unwrap();
+
+    let relay = Relay::to(server.port);
+    let _holder = server.over_tcp(relay.port).hold("1", "job");
+    let backend = server.holders(1);
+    relay.set_silent(true);
+    server.run("pglock -w .5 --evict 1").exits(1).says("pglock gate@").says("has not let go");
+    assert_eq!(server.holders(1), backend);
+}
+
+#[test]
+fn it_takes_the_right_to_terminate_the_holder() {
+    let server = Server::start();
+    server.sql("CREATE ROLE odd LOGIN; CREATE ROLE other LOGIN; CREATE ROLE operator LOGIN IN ROLE pg_signal_backend");
+    let as_role = |role| server.with("PGUSER", role).with("PGDATABASE", "postgres");
+    let (mut holder, _root) =
+        (as_role("odd").hold("--keepalive .1 1", "job"), server.hold("2", "root"));
+    as_role("other").run("pglock --evict 1").exits(69).says("may not terminate");
+    as_role("operator").run("pglock --evict 2").exits(69).says("may not terminate");
+
+    // The marker alone is not enough.
+    let name = server.sql(&format!(
+        "SELECT application_name FROM pg_stat_activity WHERE pid = {}",
+        server.holders(1)
+    ));
+    let hash =
+        format!("('x' || left(encode(sha256('pglock evict 1 {name}'), 'hex'), 8))::bit(32)::int");
+    let take = format!(
+        "(echo \"SELECT pg_advisory_lock_shared(1885826051, {hash});\"; gate forged) | psql"
+    );
+    let _forged = as_role("other").start(&take);
+    server.await_sql(
+        "SELECT count(*) FROM pg_locks WHERE classid = 1885826051 AND mode = 'ShareLock'",
+        1,
+    );
+    throughout(seconds(1), "the job", || holder.is_running() && holder.stderr().is_empty());
+    as_role("operator").ok("pglock --evict 1");
+    holder.finish().exits(75);
+}

@@ -1,0 +1,288 @@
+//! With the record, no job starts beside another, whatever options each gives.
+
+use std::time::Instant;
+
+use crate::sessions::{WORK, WORKING};
+use crate::support::*;
+
+const NEXT: &str = "-c 'echo B >>log; sleep .1'";
+const UNFINISHED: &str = "SELECT count(*) FROM pglock.runs WHERE ended IS NULL AND NOT waited_out";
+const OUTCOMES: &str =
+    "SELECT string_agg(outcome || ' ' || status, ', ' ORDER BY started) FROM pglock.runs";
+
+#[test]
+fn a_newcomer_waits_out_a_holder_that_is_revoked_and_cut_off_in_every_mode() {
+    let cases = [
+        (false, "1", "-n 1"),
+        (true, "--xact 1", "-w .1 -s 1"),
+        (false, "-s 1", "--server-queue 1"),
+        (true, "--slots 1 1", "--slots 1 1"),
+        (false, "2 --also 1", "--survive 1 1"),
+        (false, "--survive 1.5 1", "--leader --xact 1"),
+        (true, "--hold 1;", "3 --also 1"),
+    ];
+    std::thread::scope(|threads| {
+        for (is_pooled, first, second) in cases {
+            threads.spawn(move || {
+                let server = Server::with_record();
+                let pooler = Pooler::start(&server, "transaction", 4);
+                let port = if is_pooled { pooler.port } else { server.port };
+                let relay = Relay::to(port);
+                let holder = server
+                    .over_tcp(relay.port)
+                    .start(&format!("pglock --ttl 3 {first} stubborn A; exit"));
+                server.await_file("log");
+                relay.set_silent(true);
+                server.revoke(1);
+                let next = server.over_tcp(port).run(&format!("pglock {second} {NEXT}"));
+                next.exits(0).says("a run that recorded no end");
+                holder.finish();
+                assert_eq!(server.turns(), "A B", "{first} and {second}");
+                // Nobody waits for it again.
+                server.run("pglock -n 1 true").exits(0).is_silent();
+            });
+        }
+    });
+}
+
+#[test]
+fn a_standby_that_is_promoted_past_a_hung_primary_knows_of_the_job() {
+    let primary = Server::with_settings("synchronous_standby_names = '*'");
+    let (standby, relay) = (primary.standby(), Relay::to(primary.port));
+    primary.ok("pglock --init");
+    let holder = primary.over_tcp(relay.port).start("pglock --ttl 4 1 stubborn A");
+    primary.await_file("log");
+    relay.set_silent(true);
+    standby.sql("ALTER SYSTEM SET synchronous_standby_names = ''");
+    standby.control("reload");
+    standby.control("promote");
+    primary
+        .over_tcp(standby.port)
+        .run(&format!("pglock -n 1 {NEXT}"))
+        .exits(0)
+        .says("recorded no end");
+    holder.finish().exits(75).says("cannot record the end");
+    assert_eq!(primary.turns(), "A B");
+}
+
+#[test]
+fn runs_that_do_not_conflict_are_not_waited_for_and_an_end_ends_the_wait() {
+    let server = Server::with_record();
+    let _holders =
+        [("-s 1", "a"), ("--slots 2 1", "b")].map(|(options, name)| server.hold(options, name));
+    for options in ["-s 1", "--slots 2 1", "2", "2 pglock 2"] {
+        server.run(&format!("pglock -n {options} true")).exits(0).is_silent();
+    }
+    let relay = Relay::to(server.port);
+    let holder = server.over_tcp(relay.port).hold("--ttl 1h 3", "job");
+    relay.set_silent(true);
+    server.revoke(3);
+    let next = server.start("pglock 3 true");
+    next.await_stderr("starting in 59m");
+    relay.set_silent(false);
+    holder.finish().exits(75);
+    next.finish().exits(0);
+}
+
+#[test]
+fn survive_has_no_delay_but_while_the_record_is_young() {
+    let server = Server::with_record();
+    let pooler = Pooler::start(&server, "transaction", 4);
+    for shell in [&*server, &*pooler] {
+        let holder = shell.hold("--leader --survive 10m 1", "job");
+        let next = shell.start("pglock --survive 20m 1 true");
+        next.await_stderr("waiting");
+        server.revoke(1);
+        holder.await_stderr(" again");
+        holder.signal(SIGTERM);
+        next.finish().exits(0);
+        server.ok("rm job.in");
+    }
+    server.sql("UPDATE pglock.format_1 SET created = now() - interval '1197 s'");
+    server
+        .run("pglock --survive 10m 1 true")
+        .exits(0)
+        .says("the record is newer than the start delay");
+}
+
+#[test]
+fn holders_and_waiters_find_a_record_that_is_made_or_replaced_later() {
+    let server = Server::start();
+    let pooler = Pooler::start(&server, "transaction", 8);
+    let modes = [(&*server, "1"), (&*server, "2 --xact"), (&*pooler, "3"), (&*pooler, "4 --xact")];
+    let holders = modes.map(|(shell, key)| shell.hold(&format!("--keepalive .1 {key}"), &key[..1]));
+    let waiters = [
+        (&*server, "1"),
+        (&*server, "2 --server-queue"),
+        (&*pooler, "3"),
+        (&*pooler, "4 --server-queue"),
+    ]
+    .map(|(shell, key)| shell.start(&format!("pglock {key} true")));
+    waiters.iter().for_each(|waiter| waiter.await_stderr("waiting"));
+    for _ in 0..2 {
+        server.sql("DROP SCHEMA IF EXISTS pglock CASCADE");
+        server.ok("pglock --init");
+        server.await_sql(UNFINISHED, 4);
+    }
+    assert!(["1", "2", "3", "4"].iter().all(|key| server.is_busy(key)));
+    ["1", "2", "3", "4"].iter().for_each(|name| server.open(name));
+    holders.into_iter().chain(waiters).for_each(|it| drop(it.finish().exits(0)));
+    assert_eq!(
+        server.sql("SELECT count(*), count(*) FILTER (WHERE outcome = 'ran') FROM pglock.runs"),
+        "8|8"
+    );
+    assert_eq!(server.advisory_locks(), 0);
+}
+
+#[test]
+fn a_waiter_that_saw_the_holder_go_silent_does_not_wait_for_it_twice() {
+    for is_pooled in [false, true] {
+        let server = Server::with_record();
+        let (pooler, relay) = (Pooler::start(&server, "transaction", 4), Relay::to(server.port));
+        let holder = server.over_tcp(relay.port).start("pglock --ttl 8 1 stubborn A");
+        server.await_file("log");
+        let shell: &Shell = if is_pooled { &pooler } else { &server };
+        let next = shell.start(&format!("pglock -v 1 {NEXT}"));
+        next.await_stderr("waiting");
+        relay.set_silent(true);
+        next.finish().exits(0).never_says("starting in 7.").never_says("starting in 8");
+        holder.finish().exits(75);
+        assert_eq!(server.turns(), "A B");
+    }
+}
+
+#[test]
+fn every_way_of_ending_is_recorded_and_no_argument() {
+    let server = Server::with_record();
+    server.run("pglock nightly --also 5 -c 'exit 3 # secret'").exits(3);
+    assert_eq!(
+        server.sql(
+            "SELECT name, mode, lease, role, program, status FROM pglock.runs ORDER BY name DESC"
+        ),
+        "|exclusive|00:01:00|postgres|sh|3\nnightly|exclusive|00:01:00|postgres|sh|3"
+    );
+    server.sql("DELETE FROM pglock.runs");
+    server.run("pglock 1 ./absent").exits(127);
+    server.run("pglock --max-runtime .1 1 gate slow").exits(124);
+    let holders = [0, 1, 2, 3].map(|key| server.hold(&key.to_string(), &key.to_string()));
+    holders[0].signal(SIGTERM);
+    holders[1].signal(SIGKILL);
+    holders[2].signal_monitor(SIGKILL);
+    server.revoke(3);
+    server.await_sql(
+        OUTCOMES,
+        "error 127, stopped 124, stopped 143, stopped 143, stopped 70, lost 75",
+    );
+}
+
+#[test]
+fn only_a_start_and_an_end_are_written_and_a_holder_keeps_nothing() {
+    let server = Server::with_record();
+    let pooler = Pooler::start(&server, "transaction", 6);
+    let _holders =
+        [(&*server, "1"), (&*server, "2 --xact"), (&*pooler, "3"), (&*pooler, "4 --xact")]
+            .map(|(shell, key)| shell.hold(&format!("--keepalive .05 {key}"), &key[..1]));
+    let next_id = "SELECT txid_snapshot_xmax(txid_current_snapshot())";
+    let before = server.sql(next_id);
+    throughout(seconds(1), "no write", || {
+        server.is_busy("1") && pooler.is_busy("3") && server.sql(next_id) == before
+    });
+    server.await_sql("SELECT count(*) FROM pg_stat_activity WHERE application_name LIKE 'pglock%' AND backend_xmin IS NULL AND backend_xid IS NULL", 4);
+    server.sql("VACUUM FULL pglock.runs");
+}
+
+#[test]
+fn a_start_that_cannot_be_written_runs_nothing_and_names_the_way_round() {
+    let server = Server::with_record();
+    let pooler = Pooler::start(&server, "transaction", 4);
+    let refused = |cause: &str| {
+        for (shell, options) in
+            [(&*server, ""), (&*server, "--xact"), (&*pooler, ""), (&*pooler, "--xact")]
+        {
+            shell
+                .run(&format!("pglock --ttl 1 {options} 1 touch ran"))
+                .exits(69)
+                .says(cause)
+                .says("--no-record");
+            until("no lock", || server.advisory_locks() == 0);
+        }
+        assert_eq!(server.sql(UNFINISHED), "0");
+        server.run("pglock --no-record 1 true").exits(0).is_silent();
+    };
+    let blocker = server.session("BEGIN; LOCK pglock.runs IN SHARE MODE");
+    refused("statement timeout");
+    drop(blocker);
+    server.sql("ALTER SYSTEM SET synchronous_standby_names = 'absent'");
+    server.control("restart");
+    until("the pooler", || pooler.run("psql -c 'SELECT 1'").status == 0);
+    refused("no synchronous standby");
+    assert_eq!(
+        server.sql("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"),
+        "0"
+    );
+    assert!(!server.has("ran"));
+    server.run("pglock --no-record --survive 5 1 true").exits(64);
+}
+
+#[test]
+fn an_end_that_cannot_be_written_is_tried_for_the_lease_and_is_then_a_warning() {
+    let server = Server::with_record();
+    let holder = server.hold("1", "job");
+    server.control("stop");
+    holder.await_stderr("stopping the job");
+    server.control("start");
+    holder.finish().exits(75).never_says("cannot record");
+    assert_eq!(server.sql(OUTCOMES), "lost 75");
+
+    let holder = server.start("pglock --ttl 2 1 -c 'gate late; exit 3'");
+    server.await_file("late.in");
+    let (blocker, began) =
+        (server.session("BEGIN; LOCK pglock.runs IN SHARE MODE"), Instant::now());
+    server.open("late");
+    holder.finish().exits(3).says("cannot record the end");
+    assert!(began.elapsed() >= seconds(1));
+    drop(blocker);
+    let output =
+        server.run("pglock 2 -c 'psql -qc \"DROP SCHEMA pglock CASCADE\" 2>/dev/null; exit 4'");
+    output.exits(4).says("the record has been dropped");
+    server.run("pglock 1 true").exits(0).is_silent();
+}
+
+#[test]
+fn tags_end_the_statements_of_a_lost_run_and_spare_the_daemon_of_a_normal_one() {
+    let server = Server::with_record();
+    server.ok("pglock --tag-sessions 1 -c \"psql -c 'SELECT pg_sleep(600) AS bystander' >/dev/null 2>&1 &\"");
+    server.await_sql(crate::sessions::STANDING_BY, 1);
+    let relay = Relay::to(server.port);
+    let job = format!("psql -p {} -c '{WORK}'", server.port);
+    let _holder =
+        server.over_tcp(relay.port).start(&format!("pglock --ttl 2 --tag-sessions 1 {job}"));
+    server.await_sql(WORKING, 1);
+    relay.set_silent(true);
+    let next = server.with("SQL", WORKING).run("pglock --tag-sessions 1 psql -Atc \"$SQL\"");
+    assert_eq!(next.exits(0).says("ended 1 session").stdout, "0\n");
+    assert_eq!(server.sql(crate::sessions::STANDING_BY), "1");
+}
+
+#[test]
+fn finished_rows_are_trimmed_by_age_and_by_count_and_no_others() {
+    let server = Server::with_record();
+    let insert = |key: u32, count: u32, age: &str, ended: &str, once: &str| {
+        server.sql(&format!(
+            "INSERT INTO pglock.runs (run, key, mode, lease, started, ended, once) SELECT gen_random_uuid(), '{key}', \
+             'shared', '1 s', now() - '{age}'::interval - n * '1 s'::interval, {ended}, {once} FROM generate_series(1, {count}) n"
+        ))
+    };
+    insert(1, 1, "200 days", "NULL", "NULL");
+    insert(1, 1002, "1 day", "now()", "n");
+    insert(2, 5, "91 days", "now()", "NULL");
+    insert(3, 5, "91 days", "now()", "n");
+    insert(4, 5, "89 days", "now()", "NULL");
+    for _ in 0..4 {
+        server.ok("pglock -s 1 true");
+    }
+    assert_eq!(
+        server.sql("SELECT key, count(*), count(ended) FROM pglock.runs GROUP BY 1 ORDER BY 1"),
+        "1|1001|1000\n3|5|5\n4|5|5"
+    );
+}
