@@ -14,7 +14,7 @@ AutoReqProv: no
 
 %description
 pglock is flock(1) for PostgreSQL. Two jobs never run at once under one key,
-whichever hosts they are on. It creates nothing in the database.
+whichever hosts they are on. It needs no set-up in the database.
 
 %install
 mkdir -p %{buildroot}

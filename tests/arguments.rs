@@ -117,10 +117,8 @@ fn completions_manual_page_and_reference_know_every_option() {
         .filter_map(|line| line.get(6..)?.strip_prefix("--")?.split(' ').next())
         .collect();
     assert!(options.len() > 30);
-    let mut texts = vec![
-        shell.ok("pglock --man").replace(r"\-", "-"),
-        include_str!("../docs/reference.md").into(),
-    ];
+    // The line after each .TP has the names, from the reference's first column.
+    let mut texts = vec![shell.ok("pglock --man | sed -n '/^.TP/{n;p}'").replace(r"\-", "-")];
     texts.extend(
         ["bash", "zsh", "fish"].map(|name| shell.ok(&format!("pglock --completions {name}"))),
     );
@@ -150,4 +148,7 @@ fn the_manual_page_renders_with_its_sections_and_examples() {
     ];
     assert_eq!((&headings[1..], output.stderr.as_str()), (&expected[..], ""));
     assert!(output.stdout.lines().any(|line| line.trim() == "pglock -w 5m deploy -- ./migrate.sh"));
+    let words = output.stdout.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(words.contains("--no-record Run as if there were no record, for the job that"));
+    assert!(!words.contains('`') && !words.contains(".md"), "{words}");
 }

@@ -43,6 +43,7 @@ mod soak;
 mod stopping;
 mod support;
 mod survive;
+mod systemd;
 mod terminal;
 mod timing;
 mod tls;

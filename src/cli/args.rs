@@ -1,4 +1,4 @@
-//! The command line as clap knows it. The help, the manual page and the completions come from here.
+//! The command line as clap knows it. The help and the completions come from here.
 
 use std::ffi::OsString;
 use std::path::PathBuf;

@@ -1,9 +1,5 @@
 //! The short help and the manual page. The long help comes from the options' definitions.
 
-use std::io::{self, Write};
-
-use super::args::{option_names, options};
-
 pub const SHORT: &str = "\
 flock(1) for PostgreSQL: run a command under an advisory lock
 
@@ -36,29 +32,33 @@ The status is the command's, or else: 1 busy, 64 bad arguments,
 69 no usable server, 75 the lock was lost and the job stopped.
 ";
 
-/// The page is this text, with the options where it says so.
+/// The page is this text, with the reference's options where it says so.
 const MANUAL: &str = include_str!("manual.roff");
+const REFERENCE: &str = include_str!("../../docs/reference.md");
 
-pub fn manual(definition: clap::Command) -> io::Result<Vec<u8>> {
-    let text = MANUAL.replace("@VERSION@", env!("CARGO_PKG_VERSION"));
-    let (before, after) = text.split_once("@OPTIONS@\n").unwrap_or_default();
-    let mut page = before.as_bytes().to_vec();
-    let mut heading = None;
-    for arg in options(&definition) {
-        if std::mem::replace(&mut heading, arg.get_help_heading()) != heading {
-            writeln!(page, ".SS {}", heading.unwrap_or_default())?;
+pub fn manual() -> String {
+    let section = REFERENCE.lines().skip_while(|line| *line != "## Options").skip(1);
+    let mut options = String::new();
+    for line in section.take_while(|line| !line.starts_with("## ")) {
+        if let Some(heading) = line.strip_prefix("### ") {
+            options += &format!(".SS {heading}\n");
+        } else if let ["", names, meaning, ""] = line.split('|').collect::<Vec<_>>()[..]
+            && names.starts_with(" `")
+        {
+            options += &format!(".TP\n{}\n\\&{}.\n", to_roff(names), to_roff(meaning));
         }
-        let names: Vec<String> =
-            option_names(arg).iter().map(|name| format!("\\fB{}\\fR", escape(name))).collect();
-        let value = arg.get_value_names().filter(|_| arg.get_action().takes_values());
-        let value = value.map(|names| format!(" \\fI{}\\fR", names[0])).unwrap_or_default();
-        let help = arg.get_help().map(ToString::to_string).unwrap_or_default();
-        writeln!(page, ".TP\n{}{value}\n\\&{}.", names.join(", "), escape(&help))?;
     }
-    page.extend(after.as_bytes());
-    Ok(page)
+    MANUAL.replace("@VERSION@", env!("CARGO_PKG_VERSION")).replace("@OPTIONS@\n", &options)
 }
 
-fn escape(text: &str) -> String {
-    text.replace('\\', "\\e").replace('-', "\\-").replace('\'', "\\(aq")
+/// A table's cell. Code becomes bold, and a link becomes its text.
+fn to_roff(markdown: &str) -> String {
+    let mut pieces = markdown.trim().split("](");
+    let first = pieces.next().unwrap_or_default();
+    let after_links = pieces.filter_map(|piece| Some(piece.split_once(')')?.1));
+    let text: String = [first].into_iter().chain(after_links).collect();
+    let text =
+        text.replace('[', "").replace('\\', "\\e").replace('-', "\\-").replace('\'', "\\(aq");
+    let fonts = ["\\fR", "\\fB"].into_iter().cycle();
+    text.split('`').zip(fonts).map(|(part, font)| format!("{font}{part}")).collect()
 }

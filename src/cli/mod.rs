@@ -159,7 +159,7 @@ fn mode(args: Args, definition: clap::Command) -> Result<Mode> {
         return Ok(Mode::Print(completions::generate(shell, definition)));
     }
     if args.man {
-        return Ok(Mode::Print(help::manual(definition)?));
+        return Ok(Mode::Print(help::manual().into()));
     }
     let key = args.key.as_deref().map(KeySpec::parse).transpose()?;
     if args.list {

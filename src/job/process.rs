@@ -14,7 +14,7 @@ use super::dead_man_switch::DeadManSwitch;
 use super::signals::{Inherited, has_terminal};
 use super::tree::{self, Children, StopSignal, Tree};
 use crate::model::time::Moment;
-use crate::sys::{self, Launch, Process, Reaped};
+use crate::sys::{self, Launch, Process, Reaped, Variable};
 
 /// The highest pid that Linux can give out.
 const MAX_PID: i32 = 1 << 22;
@@ -79,7 +79,7 @@ pub struct CommandTree {
 impl CommandTree {
     pub fn spawn(
         argv: &[OsString],
-        variables: &[(&str, Option<String>)],
+        variables: &[(&str, Variable)],
         policy: ProcessGroupPolicy,
         inherited: &Inherited,
         switch: &DeadManSwitch,

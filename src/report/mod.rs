@@ -7,7 +7,9 @@ pub mod history;
 pub mod listing;
 pub mod log;
 pub mod messages;
-pub mod progress;
+mod progress;
+pub mod run;
+pub mod systemd;
 mod table;
 
 use std::fmt::Display;

@@ -23,6 +23,8 @@ pub struct ProgressLine {
     is_start_delay: bool,
     /// Whether the next description was asked for only in case the holder is our own ancestor.
     is_early: bool,
+    /// Whether we have asked for a description. One is also asked for on behalf of systemd.
+    has_asked: bool,
     told_of_wait: bool,
     told_of_delay: bool,
     told_of_ancestor: bool,
@@ -38,6 +40,7 @@ impl ProgressLine {
             starts_at: None,
             is_start_delay: false,
             is_early: may_be_nested,
+            has_asked: false,
             told_of_wait: false,
             told_of_delay: false,
             told_of_ancestor: false,
@@ -78,6 +81,7 @@ impl ProgressLine {
             return false;
         }
         let Some(starts_at) = self.starts_at else {
+            self.has_asked = true;
             return true;
         };
         let left = brief(Duration::from_secs(starts_at.remaining().as_secs_f64().ceil() as u64));
@@ -104,6 +108,9 @@ impl ProgressLine {
         blocker: Option<&Blocker>,
         is_ancestor: bool,
     ) {
+        if !std::mem::take(&mut self.has_asked) {
+            return;
+        }
         let sentence = messages::in_the_way(subject, location, blocker);
         if is_ancestor && !std::mem::replace(&mut self.told_of_ancestor, true) {
             super::error(format_args!(

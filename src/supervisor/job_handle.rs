@@ -25,7 +25,8 @@ use crate::model::event::Failure;
 use crate::model::lock_info::LockInfo;
 use crate::model::session::nested_tags;
 use crate::model::time::{Moment, WaitPolicy};
-use crate::report;
+use crate::report::{self, systemd};
+use crate::sys::Variable;
 
 /// How long a frozen job may wait for its sockets to be read, which usually takes a millisecond.
 pub const READ_BEFORE_SIGNAL: Duration = Duration::from_secs(2);
@@ -56,17 +57,30 @@ pub struct Changes {
     pub emptied: bool,
 }
 
-/// The variables that tell a command about its lock. `None` removes an outer pglock's value.
-pub fn variables(info: &LockInfo, tag: Option<String>) -> Vec<(&'static str, Option<String>)> {
+/// The variables that tell a command about its lock, and those of systemd's that name `pglock`.
+pub fn variables(
+    info: &LockInfo,
+    tag: Option<String>,
+    pglock: u32,
+) -> Vec<(&'static str, Variable)> {
+    let set = |value: Option<String>| value.map_or(Variable::Unset, Variable::Text);
     let mut variables = vec![
-        ("PGLOCK_KEY", Some(info.keys[0].key.to_string())),
-        ("PGLOCK_BACKEND_PID", Some(info.keys[0].backend.to_string())),
-        ("PGLOCK_SLOT", info.slot.map(|(_, slot)| slot.to_string())),
-        ("PGLOCK_TOKEN", info.token.map(|token| token.to_string())),
+        ("PGLOCK_KEY", Variable::Text(info.keys[0].key.to_string())),
+        ("PGLOCK_BACKEND_PID", Variable::Text(info.keys[0].backend.to_string())),
+        ("PGLOCK_SLOT", set(info.slot.map(|(_, slot)| slot.to_string()))),
+        ("PGLOCK_TOKEN", set(info.token.map(|token| token.to_string()))),
     ];
     if let Some(tag) = tag {
         let tags = nested_tags(&env::var("PGLOCK_TAG").unwrap_or_default(), &tag);
-        variables.extend([("PGAPPNAME", Some(tags.clone())), ("PGLOCK_TAG", Some(tags))]);
+        variables
+            .extend(["PGAPPNAME", "PGLOCK_TAG"].map(|name| (name, Variable::Text(tags.clone()))));
+    }
+    if systemd::names("LISTEN_PID", pglock) {
+        // The second is another name for the same process, and is checked only if it is there.
+        variables.extend([("LISTEN_PID", Variable::OwnPid), ("LISTEN_PIDFDID", Variable::Unset)]);
+    }
+    if systemd::names("WATCHDOG_PID", pglock) {
+        variables.push(("WATCHDOG_PID", Variable::OwnPid));
     }
     variables
 }
@@ -75,7 +89,7 @@ impl<'a> JobHandle<'a> {
     pub fn spawn(
         plan: &Plan,
         command: &CommandLine,
-        variables: &[(&str, Option<String>)],
+        variables: &[(&str, Variable)],
         group: ProcessGroupPolicy,
         inherited: &Inherited,
         switch: &DeadManSwitch,

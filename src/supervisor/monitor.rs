@@ -25,11 +25,12 @@ use crate::model::event::{Failure, LockEvent, Outcome};
 use crate::model::lock_info::{LockInfo, ScriptHold};
 use crate::model::notice::Notice;
 use crate::model::signal::Recipient;
-use crate::model::time::Moment;
+use crate::model::time::{Moment, WaitPolicy};
 use crate::report;
 use crate::report::log::LogEntry;
-use crate::report::messages::{self, Subject};
-use crate::report::progress::ProgressLine;
+use crate::report::messages;
+use crate::report::run::RunReport;
+use crate::report::systemd::Systemd;
 use crate::sys::{self, WakeTimer};
 
 /// How often to look at a script whose end the system cannot announce.
@@ -56,8 +57,7 @@ struct Monitor<'a> {
     job: Option<JobHandle<'a>>,
     control: Option<ControlSocket>,
 
-    subject: Subject,
-    progress: Option<ProgressLine>,
+    report: RunReport,
     log_entry: Option<LogEntry>,
 }
 
@@ -87,6 +87,8 @@ impl<'a> Monitor<'a> {
         let at_terminal = matches!(group, ProcessGroupPolicy::Share(_));
         let machine = Machine::new(plan.policy(at_terminal, inherited.ignored()));
         sys::become_subreaper().context(job::NO_SUBREAPER)?;
+        let is_leader = matches!(plan.request.options.wait, WaitPolicy::Leader);
+        let systemd = Systemd::from_environment(plan.request.pid, is_leader);
         let mut monitor = Self {
             plan,
             machine,
@@ -106,8 +108,7 @@ impl<'a> Monitor<'a> {
             lock,
             job: None,
             control: None,
-            subject: plan.subject(),
-            progress: None,
+            report: RunReport::new(plan.subject(), systemd),
             log_entry: None,
         };
         monitor.begin_run();
@@ -134,7 +135,7 @@ impl<'a> Monitor<'a> {
     fn wait_for_events(&mut self) {
         let deadlines = [
             self.machine.next_deadline(),
-            self.progress.as_ref().and_then(ProgressLine::due),
+            self.report.due(),
             self.job.as_ref().and_then(|job| job.sockets.as_ref()?.starts_at()),
             self.script.filter(|script| script.end.is_none()).map(|_| Moment::after(SCRIPT_POLL)),
         ];
@@ -169,10 +170,11 @@ impl<'a> Monitor<'a> {
         if let Some(job) = &mut self.job {
             job.sockets.iter_mut().for_each(job::sockets::SocketWatch::start_if_due);
             let changes = job.poll(self.machine.kill_deadline());
+            changes.exited.iter().for_each(|_| self.report.command_ended());
             self.pending.extend(changes.exited.map(Event::CommandExited));
             self.pending.extend(changes.emptied.then_some(Event::TreeEmpty));
         }
-        if self.progress.as_mut().is_some_and(|progress| progress.tick(&self.subject)) {
+        if self.report.tick() {
             self.lock.order(|orders| orders.describe = true);
         }
     }
@@ -220,7 +222,7 @@ impl<'a> Monitor<'a> {
             }
             Update::Granted => {
                 let grant = self.lock.grant();
-                self.subject.location = grant.map(|grant| grant.location.clone());
+                self.report.subject.location = grant.map(|grant| grant.location.clone());
                 if let (Some(entry), Some(grant)) = (&mut self.log_entry, grant) {
                     (entry.key, entry.database) =
                         (Some(grant.info.keys[0].key), Some(grant.database.clone()));
@@ -230,34 +232,16 @@ impl<'a> Monitor<'a> {
             Update::Notice(notice) => self.report(notice),
             Update::Progress(Progress { position, location, blocker }) => {
                 let is_ancestor = blocker.as_ref().is_some_and(|it| tree::is_ancestor(&it.client));
-                if let Some(progress) = &mut self.progress {
-                    progress.show(
-                        &self.subject,
-                        position,
-                        &location,
-                        blocker.as_deref(),
-                        is_ancestor,
-                    );
-                }
+                self.report.describe(position, &location, blocker.as_deref(), is_ancestor);
             }
         }
     }
 
     fn report(&mut self, notice: Notice) {
-        match (&notice, &mut self.progress) {
-            (Notice::Delaying(time, delay), Some(progress)) => {
-                progress.delay(&self.subject, *time, delay)
-            }
-            (Notice::GivingBack | Notice::Retrying(_), Some(progress)) => {
-                progress.resume(&self.subject)
-            }
-            (Notice::Locked, _) => self.progress = None,
-            _ => {}
-        }
-        if messages::is_shown(&self.subject, &notice) {
+        if messages::is_shown(&self.report.subject, &notice) {
             self.job.iter().for_each(JobHandle::prepare_stderr);
         }
-        messages::show(&self.subject, &notice);
+        self.report.tell(&notice);
     }
 
     fn perform(&mut self, action: Action) {
@@ -318,7 +302,7 @@ impl<'a> Monitor<'a> {
 
     fn begin_run(&mut self) {
         self.log_entry = self.log_entry.take().or_else(|| Some(self.plan.log.as_ref()?.entry()));
-        self.progress = Some(ProgressLine::new(&self.subject, self.plan.request.nesting.is_likely));
+        self.report.wait_begins(self.plan.request.nesting.is_likely);
         match &self.plan.work {
             // Without the socket a nested pglock waits like any other, which is safe.
             Work::Command(_) => {
@@ -358,6 +342,7 @@ impl<'a> Monitor<'a> {
         report::flush(Duration::from_millis(100));
         self.control.iter_mut().for_each(|control| control.publish(info.clone()));
         self.log_entry.iter_mut().for_each(LogEntry::job_started);
+        self.report.command_starts();
         match &plan.work {
             Work::Script(script) => {
                 self.job = Some(JobHandle::follow(script, self.switch)?);
@@ -365,8 +350,8 @@ impl<'a> Monitor<'a> {
             }
             Work::Command(command) => {
                 let database = self.lock.grant().map_or("", |grant| &grant.database);
-                let variables =
-                    job_handle::variables(&info, plan.request.tag(info.keys[0].key, database));
+                let tag = plan.request.tag(info.keys[0].key, database);
+                let variables = job_handle::variables(&info, tag, plan.request.pid);
                 self.job = Some(JobHandle::spawn(
                     plan,
                     command,
@@ -399,6 +384,7 @@ impl<'a> Monitor<'a> {
         if let Some(control) = self.control.take() {
             control.close(matches!(outcome, Outcome::Ran(_)));
         }
-        (self.progress, self.outcome) = (None, last.then_some(outcome));
+        self.report.run_ended();
+        self.outcome = last.then_some(outcome);
     }
 }

@@ -16,7 +16,7 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, getsockopt, 
 use nix::time::ClockId;
 use nix::unistd::{Pid, getpgrp, tcgetpgrp};
 
-use super::{Launch, Peer, Process, TcpSocket, UnixSocket};
+use super::{Launch, Peer, Process, TcpSocket, UnixSocket, Variable};
 
 /// On macOS this is the clock that counts sleep.
 pub const CLOCK: ClockId = ClockId::CLOCK_MONOTONIC;
@@ -41,17 +41,14 @@ pub fn become_subreaper() -> nix::Result<()> {
     Ok(())
 }
 
-pub fn spawn(
-    argv: &[OsString],
-    variables: &[(&str, Option<String>)],
-    launch: Launch,
-) -> io::Result<Pid> {
+pub fn spawn(argv: &[OsString], variables: &[(&str, Variable)], launch: Launch) -> io::Result<Pid> {
     let mut command = Command::new(&argv[0]);
     command.args(&argv[1..]);
     for (name, value) in variables {
         match value {
-            Some(value) => command.env(name, value),
-            None => command.env_remove(name),
+            Variable::Text(value) => command.env(name, value),
+            // Only systemd's variables hold the command's pid.
+            Variable::Unset | Variable::OwnPid => command.env_remove(name),
         };
     }
     // SAFETY: `apply` makes only async-signal-safe system calls, and does not allocate.
@@ -161,6 +158,11 @@ pub fn nonblocking_unix_socket() -> io::Result<OwnedFd> {
     fcntl(&socket, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
     fcntl(&socket, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     Ok(socket)
+}
+
+/// There is no systemd.
+pub fn notify_service_manager(_address: &std::ffi::OsStr, _message: &[u8]) -> nix::Result<usize> {
+    Err(nix::errno::Errno::ENOSYS)
 }
 
 /// A file that a killed pglock left behind only makes the next one pick another name.

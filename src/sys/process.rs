@@ -21,6 +21,14 @@ pub struct Launch {
     pub mask: SigSet,
 }
 
+/// How a variable of the command's differs from ours.
+pub enum Variable {
+    Text(String),
+    Unset,
+    /// The command's pid, which is not known until it has been started.
+    OwnPid,
+}
+
 impl Launch {
     /// Makes only async-signal-safe system calls, and does not allocate.
     pub(super) fn apply(&self) -> nix::Result<()> {

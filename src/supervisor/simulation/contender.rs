@@ -259,13 +259,7 @@ impl World {
             Action::SyncWithParent => self.relay(who, Event::ParentInSync),
             Action::Report(Notice::SessionsAbandoned) => job.sql = false,
             Action::Report(Notice::Reclaimed { survived: true }) => self.count("survived outages"),
-            Action::Report(Notice::Lost(_)) => {
-                self.require(
-                    self.kind != Kind::ShortOutage,
-                    who,
-                    "stopped its job for a short outage",
-                );
-            }
+            Action::Report(Notice::Lost(_)) => self.judge_loss(who),
             Action::RunEnded { last, outcome } => {
                 let contender = &mut self.contenders[who];
                 contender.has_ended = last;

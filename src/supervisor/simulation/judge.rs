@@ -1,9 +1,9 @@
-//! Whether an overlap is one of the limits that docs/guarantees.md states. It looks only at the
-//! options, at when jobs ran and at which faults struck, and never at what a pglock believed.
+//! Whether an overlap or a stopped job is one of the limits that docs/guarantees.md states. It looks
+//! only at the options, at when jobs ran and at which faults struck, and never at what a pglock believed.
 
 use std::time::Duration;
 
-use super::{Fault, World};
+use super::{Fault, Kind, OUTAGE, World};
 use crate::model::lock_set::Sharing;
 use crate::model::time::Moment;
 
@@ -29,6 +29,15 @@ impl World {
             self.count("overlaps within the limits");
             self.has_overlapped = true;
         }
+    }
+
+    /// `who` is stopping its job because it has lost the lock.
+    pub fn judge_loss(&mut self, who: usize) {
+        // This is both half the ttl and the time of `--survive`.
+        let may_have_lasted = self.struck(who, Fault::cuts_off).any(|at| self.now >= at + OUTAGE);
+        let is_revoked = self.struck(who, Fault::revokes).next().is_some();
+        let has_cause = self.kind != Kind::ShortOutage && (is_revoked || may_have_lasted);
+        self.require(has_cause, who, "stopped its job for a short outage");
     }
 
     fn conflict(&self, left: usize, right: usize) -> bool {

@@ -1,17 +1,19 @@
 //! Sockets: our own, and what the kernel tells of other processes'.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use nix::sys::socket::{
-    AddressFamily, SockFlag, SockProtocol, SockType, UnixAddr, getsockopt, setsockopt, socket,
-    sockopt,
+    AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, UnixAddr, getsockopt, sendto,
+    setsockopt, socket, sockopt,
 };
 use nix::unistd::Pid;
 
@@ -44,6 +46,16 @@ pub fn control_address(name: &str) -> nix::Result<UnixAddr> {
     static PID_NAMESPACE: LazyLock<PathBuf> =
         LazyLock::new(|| fs::read_link("/proc/self/ns/pid").unwrap_or_default());
     UnixAddr::new_abstract(format!("pglock {} {name}", PID_NAMESPACE.display()).as_bytes())
+}
+
+/// Sends one datagram without blocking. A leading `@` stands for an abstract address.
+pub fn notify_service_manager(address: &OsStr, message: &[u8]) -> nix::Result<usize> {
+    let address = match address.as_bytes().strip_prefix(b"@") {
+        Some(name) => UnixAddr::new_abstract(name)?,
+        None => UnixAddr::new(address)?,
+    };
+    let socket = socket(AddressFamily::Unix, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    sendto(socket.as_raw_fd(), message, &address, MsgFlags::MSG_DONTWAIT)
 }
 
 /// Every TCP socket that is open in our network namespace, by inode.

@@ -1,6 +1,7 @@
 //! Starting the command.
 
 use std::ffi::{CString, OsString};
+use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::{env, io, ptr};
@@ -11,32 +12,40 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::sys::wait::waitpid;
 use nix::unistd::Pid;
 
-use crate::sys::Launch;
+use crate::sys::{Launch, Variable};
 
 /// Starts a command as `posix_spawn` does, sharing our memory until exec. Copying it, as fork
-/// would, slows a hand-off; docs/performance.md has the figure.
-pub fn spawn(
-    argv: &[OsString],
-    variables: &[(&str, Option<String>)],
-    launch: Launch,
-) -> io::Result<Pid> {
+/// would, slows a hand-off.
+pub fn spawn(argv: &[OsString], variables: &[(&str, Variable)], launch: Launch) -> io::Result<Pid> {
     let inherited =
         env::vars_os().filter(|(name, _)| variables.iter().all(|(ours, _)| name != ours));
+    let mut own_pids = Vec::new();
+    let mut texts = Vec::new();
+    for (name, value) in variables {
+        match value {
+            Variable::Text(text) => texts.push((name.into(), text.into())),
+            // The child fills this in, and there is room for a NUL after any pid.
+            Variable::OwnPid => own_pids.push((name, vec![0; name.len() + 12])),
+            Variable::Unset => {}
+        }
+    }
     let environment = inherited
-        .chain(
-            variables
-                .iter()
-                .filter_map(|(name, value)| Some((name.into(), value.as_ref()?.into()))),
-        )
+        .chain(texts)
         .map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()));
     let environment: Vec<CString> = environment.collect::<Result<_, _>>()?;
     let argv: Vec<CString> =
         argv.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<_, _>>()?;
-    let [argv_pointers, environment_pointers]: [Vec<_>; 2] = [&argv, &environment]
+    let [argv_pointers, mut environment_pointers]: [Vec<_>; 2] = [&argv, &environment]
         .map(|strings| strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect());
+    environment_pointers.extend(own_pids.iter().map(|_| ptr::null()));
 
     let failure = AtomicI32::new(0);
     let child = Box::new(|| {
+        let places = &mut environment_pointers[environment.len()..];
+        for ((name, buffer), place) in own_pids.iter_mut().zip(places) {
+            let _ = write!(&mut buffer[..], "{name}={}", Pid::this());
+            *place = buffer.as_ptr().cast();
+        }
         if launch.apply().is_ok() {
             // SAFETY: both arrays end in null, and their strings outlive the call.
             unsafe {

@@ -1,0 +1,75 @@
+//! Telling of a run as it goes: on stderr, at the terminal and to systemd.
+
+use super::messages::{self, Subject};
+use super::progress::ProgressLine;
+use super::systemd::Systemd;
+use crate::model::blocker::Blocker;
+use crate::model::notice::Notice;
+use crate::model::time::Moment;
+
+pub struct RunReport {
+    pub subject: Subject,
+    /// While the job has yet to start.
+    progress: Option<ProgressLine>,
+    systemd: Option<Systemd>,
+}
+
+impl RunReport {
+    pub fn new(subject: Subject, systemd: Option<Systemd>) -> Self {
+        Self { subject, progress: None, systemd }
+    }
+
+    pub fn wait_begins(&mut self, may_be_nested: bool) {
+        self.progress = Some(ProgressLine::new(&self.subject, may_be_nested));
+        self.command_ended();
+    }
+
+    pub fn command_starts(&mut self) {
+        self.systemd.iter_mut().for_each(|systemd| systemd.command_starts(&self.subject));
+    }
+
+    pub fn command_ended(&mut self) {
+        self.systemd.iter_mut().for_each(Systemd::command_ended);
+    }
+
+    pub fn run_ended(&mut self) {
+        self.progress = None;
+    }
+
+    pub fn due(&self) -> Option<Moment> {
+        let progress = self.progress.as_ref().and_then(ProgressLine::due);
+        progress.into_iter().chain(self.systemd.as_ref().and_then(Systemd::due)).min()
+    }
+
+    /// Shows what is due. Returns whether to look at the holder, for [`Self::describe`].
+    pub fn tick(&mut self) -> bool {
+        let for_systemd = self.systemd.as_mut().is_some_and(Systemd::tick);
+        self.progress.as_mut().is_some_and(|progress| progress.tick(&self.subject) || for_systemd)
+    }
+
+    pub fn describe(
+        &mut self,
+        position: Option<usize>,
+        location: &str,
+        blocker: Option<&Blocker>,
+        is_ancestor: bool,
+    ) {
+        if let Some(progress) = &mut self.progress {
+            progress.show(&self.subject, position, location, blocker, is_ancestor);
+            self.systemd.iter_mut().for_each(|it| it.waiting(&self.subject, location, blocker));
+        }
+    }
+
+    pub fn tell(&mut self, notice: &Notice) {
+        if let Some(progress) = &mut self.progress {
+            self.systemd.iter_mut().for_each(|systemd| systemd.hear(&self.subject, notice));
+            match notice {
+                Notice::Delaying(time, delay) => progress.delay(&self.subject, *time, delay),
+                Notice::GivingBack | Notice::Retrying(_) => progress.resume(&self.subject),
+                Notice::Locked => self.progress = None,
+                _ => {}
+            }
+        }
+        messages::show(&self.subject, notice);
+    }
+}

@@ -1,0 +1,118 @@
+//! What systemd is told, as sd_notify(3) describes. While the command runs, that is left to it.
+
+use std::env;
+use std::ffi::OsString;
+use std::time::Duration;
+
+use super::messages::{self, Subject};
+use crate::model::blocker::Blocker;
+use crate::model::duration::brief;
+use crate::model::notice::Notice;
+use crate::model::text;
+use crate::model::time::Moment;
+use crate::sys;
+
+/// How often a wait is reported, unless the watchdog needs more.
+const PERIOD: Duration = Duration::from_secs(5);
+/// What is left of the start timeout when a wait ends. It is systemd's default.
+const START_TIME: Duration = Duration::from_secs(90);
+
+pub struct Systemd {
+    socket: OsString,
+    period: Duration,
+    feeds_watchdog: bool,
+    is_leader: bool,
+    /// `None` while the command runs.
+    due: Option<Moment>,
+    /// What we are waiting for, if anything.
+    status: Option<String>,
+}
+
+/// Whether one of systemd's variables names this process.
+pub fn names(variable: &str, pid: u32) -> bool {
+    env::var(variable).is_ok_and(|value| value.parse() == Ok(pid))
+}
+
+impl Systemd {
+    /// `pid` is the process that the caller sees.
+    pub fn from_environment(pid: u32, is_leader: bool) -> Option<Self> {
+        let socket = env::var_os("NOTIFY_SOCKET")?;
+        let is_ours = env::var_os("WATCHDOG_PID").is_none() || names("WATCHDOG_PID", pid);
+        let watchdog = env::var("WATCHDOG_USEC").ok().and_then(|value| value.parse().ok());
+        let watchdog = watchdog.filter(|&time| is_ours && time > 0).map(Duration::from_micros);
+        Some(Self {
+            socket,
+            period: watchdog.map_or(PERIOD, |time| PERIOD.min(time / 3)),
+            feeds_watchdog: watchdog.is_some(),
+            is_leader,
+            due: Some(Moment::now()),
+            status: None,
+        })
+    }
+
+    pub fn due(&self) -> Option<Moment> {
+        self.due
+    }
+
+    /// Sends what is due. Returns whether it was time for that, and so for a new look at the holder.
+    pub fn tick(&mut self) -> bool {
+        let is_due = self.due.is_some_and(Moment::has_passed);
+        if is_due {
+            self.due = Some(Moment::after(self.period));
+            self.send_state();
+        }
+        is_due
+    }
+
+    pub fn waiting(&mut self, subject: &Subject, location: &str, blocker: Option<&Blocker>) {
+        self.set_status(format!("waiting: {}", messages::in_the_way(subject, location, blocker)));
+    }
+
+    pub fn hear(&mut self, subject: &Subject, notice: &Notice) {
+        let key = &subject.key;
+        self.set_status(match notice {
+            Notice::Retrying(why) => format!("waiting for {key}: {why}"),
+            Notice::FewConnectionsLeft => format!("waiting for {key}: few connections are left"),
+            Notice::Delaying(time, _) => format!("locked {key}; starting after {}", brief(*time)),
+            _ => return,
+        });
+    }
+
+    /// This comes before the start, so that the command has the last word.
+    pub fn command_starts(&mut self, subject: &Subject) {
+        if self.status.is_some() {
+            self.set_status(format!("locked {}", subject.key));
+        }
+        (self.status, self.due) = (None, None);
+        self.send_state();
+    }
+
+    pub fn command_ended(&mut self) {
+        self.due = Some(Moment::now());
+    }
+
+    fn set_status(&mut self, status: String) {
+        if self.due.is_some() && self.status.as_ref() != Some(&status) {
+            self.status = Some(status);
+            self.send_state();
+        }
+    }
+
+    /// Each message says everything, since one is dropped when systemd has no room for it.
+    fn send_state(&self) {
+        let mut message = String::new();
+        if let Some(status) = &self.status {
+            message += &format!("STATUS={}\n", text::printable(&text::without_password(status)));
+            message += &match self.is_leader {
+                true => "READY=1\n".into(),
+                false => format!("EXTEND_TIMEOUT_USEC={}\n", START_TIME.as_micros()),
+            };
+        }
+        if self.feeds_watchdog {
+            message += "WATCHDOG=1\n";
+        }
+        if !message.is_empty() {
+            let _ = sys::notify_service_manager(&self.socket, message.as_bytes());
+        }
+    }
+}
