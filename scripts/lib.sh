@@ -4,6 +4,8 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 PATH=$PATH:/usr/sbin:/sbin
 updated=''
+# shellcheck source=scripts/checks.sh
+source "$root/scripts/checks.sh"
 
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
@@ -115,12 +117,4 @@ start_cluster() {
   done
   cat "$scratch/log" >&2
   exit 1
-}
-
-# check WHAT PATTERN COMMAND...: the pattern must match the output, which ends with "status N".
-check() {
-  local output
-  output=$("${@:3}" 2>&1 && echo "status 0" || echo "status $?")
-  [[ $output =~ $2 ]] || { printf 'FAILED: %s\n%s\n' "$1" "$output" >&2; exit 1; }
-  echo "ok: $1"
 }

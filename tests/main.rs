@@ -15,6 +15,7 @@ mod evict;
 mod failover;
 mod flock;
 mod footprint;
+mod guarantees;
 mod hold;
 mod leader;
 mod lease;

@@ -149,10 +149,14 @@ fn under_restarts_and_kills_no_id_runs_twice_and_each_is_run_or_reported() {
     let (contenders, ids, mut failed) = (setting("ONCE_CONTENDERS", 12), setting("ONCE_IDS", 6), 0);
     for id in 0..ids {
         let line = format!(
-            "pglock --ttl 4 --connect-wait 1m --once {id} 1 -c 'echo {id} $PPID >>log; sleep .3; echo >{id}.done'"
+            "pglock --ttl 4 --connect-wait 1m --once {id} 1 -c 'echo {id} $PPID >>log; gate {id}; sleep .1; echo >{id}.done'"
         );
         let all: Vec<_> = (0..contenders).map(|_| server.start(&line)).collect();
-        // Every other fault waits for the job.
+        // Every other fault waits for the job, and every third for its last step.
+        if id % 3 == 2 {
+            server.open(&id.to_string());
+            server.await_file(&format!("{id}.done"));
+        }
         let is_started =
             || server.read("log").lines().any(|line| line.starts_with(&format!("{id} ")));
         until("the job", || id % 2 == 0 || is_started());
@@ -176,6 +180,7 @@ fn under_restarts_and_kills_no_id_runs_twice_and_each_is_run_or_reported() {
                     .for_each(|pid| _ = nix::sys::signal::kill(pid, SIGKILL));
             }
         }
+        server.open(&id.to_string());
         let outputs: Vec<_> = all.into_iter().map(process::Process::finish).collect();
         let late = server.run(&line);
         assert!(late.status == 0 || late.stderr.contains("--retry"), "{late:?}");

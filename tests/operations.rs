@@ -4,14 +4,13 @@ use crate::support::*;
 
 const PAGE: &str = include_str!("../docs/operations.md");
 /// A piece of each command, by which a test below asks for it.
-const COMMANDS: [&str; 8] = [
+const COMMANDS: [&str; 7] = [
     "--list deploy\n",
     "--list --all\n",
-    "kill \"",
-    "pg_terminate",
+    "--evict",
     "--check",
+    "--history",
     "pglock_held",
-    "pglock.jsonl",
     "DIRECT_URL",
 ];
 
@@ -47,38 +46,20 @@ fn finding_the_holder() {
 }
 
 #[test]
-fn ending_a_holder_by_signal() {
+fn ending_a_holder() {
     let server = Server::start();
-    for (options, name) in [("", "plain"), ("--leader", "leader"), ("--survive 1", "survivor")] {
-        let holder = server.hold(&format!("{options} deploy"), name);
-        server.ok(command(2));
-        holder.finish().dies_of(SIGTERM);
-        assert_eq!(server.advisory_locks(), 0);
-    }
-    let script = server.start("pglock --hold deploy; gate script & wait");
-    server.await_file("script.in");
+    let holder = server.hold("--survive 1 deploy", "job");
     server.ok(command(2));
-    script.finish().dies_of(SIGTERM);
-    server.await_no_pglock();
-}
-
-#[test]
-fn ending_a_holders_backend() {
-    let server = Server::start();
-    let holder = server.hold("deploy", "plain");
-    server.ok(command(3));
     holder.finish().exits(75);
-    let survivor = server.hold("--survive 3 deploy", "survivor");
-    server.ok(command(3));
-    survivor.await_stderr(" again");
 }
 
 #[test]
 fn alerts_and_graphs() {
-    let server = Server::start();
+    let server = Server::with_record();
+    server.run(command(3)).exits(1);
+    let holder = server.hold("deploy", "job");
+    server.run(command(3)).exits(0).is_silent();
     server.run(command(4)).exits(1);
-    let holder = server.hold("--log pglock.jsonl deploy", "job");
-    server.run(command(4)).exits(0).is_silent();
     assert!(
         server
             .ok(command(5))
@@ -86,11 +67,29 @@ fn alerts_and_graphs() {
     );
     server.open("job");
     holder.finish().exits(0);
-    let time = server.ok(command(6));
-    server.run("pglock --log pglock.jsonl deploy false").exits(1);
-    assert!(time.ends_with('Z') && server.ok(command(6)) == time);
-    server.control("stop");
+    server.sql("UPDATE pglock.runs SET started = now() - interval '24 h 50 min'");
+    server.run("pglock deploy false").exits(1);
+    server.with("TZ", "Asia/Tokyo").ok(command(4));
+    server.sql("UPDATE pglock.runs SET started = started - interval '20 min'");
     server.run(command(4)).exits(1);
+    server.ok("pglock deploy true");
+    server.control("stop");
+    server.run(command(3)).exits(1);
+    assert_ne!(server.run(command(4)).status, 0);
+}
+
+#[test]
+fn clearing_the_row_of_a_dead_host() {
+    let server = Server::with_record();
+    server.sql(&format!(
+        "INSERT INTO pglock.runs (run, key, mode, lease) VALUES (gen_random_uuid(), {}, 'exclusive', '1 day')",
+        server.ok("pglock --print-key deploy")
+    ));
+    let next = server.start("pglock deploy true");
+    next.await_stderr("recorded no end");
+    server
+        .ok(include_str!("../docs/record.md").lines().find(|it| it.starts_with("psql ")).unwrap());
+    next.finish().exits(0);
 }
 
 #[test]
@@ -98,8 +97,8 @@ fn a_direct_connection_for_the_lock_lets_pause_return() {
     let server = Server::start();
     let pooler = Pooler::start(&server, "transaction", 3);
     let shell = pooler.with("DIRECT_URL", format!("postgres://127.0.0.1:{}/postgres", server.port));
-    shell.ok(command(7));
-    shell.ok(&command(7).replace("-c 'SELECT 1'", "-d pgbouncer -c PAUSE -c RESUME"));
+    shell.ok(command(6));
+    shell.ok(&command(6).replace("-c 'SELECT 1'", "-d pgbouncer -c PAUSE -c RESUME"));
     let leader = pooler.hold("--leader 1", "job");
     let first_job = server.await_file("job.in");
     server.revoke(1);

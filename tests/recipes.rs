@@ -1,33 +1,63 @@
 //! The commands in docs/recipes.md, taken from the page itself, do what it says.
 
+use crate::support::process::Process;
 use crate::support::*;
 
-/// The page's one line that has `pglock` and ends with `job`, from `pglock` on. The job is made a
-/// gate named after `$NAME`.
-fn recipe(server: &Server, job: &str) -> String {
-    let mut lines = include_str!("../docs/recipes.md")
-        .lines()
-        .filter(|line| line.ends_with(job) && line.contains("pglock "));
+/// The page's one line that has `text`. Its job is made a gate named after `$NAME`.
+fn line_with(server: &Server, text: &str) -> &'static str {
+    let mut lines = include_str!("../docs/recipes.md").lines().filter(|line| line.contains(text));
     let (Some(line), None) = (lines.next(), lines.next()) else {
-        panic!("not one recipe for {job}")
+        panic!("not one recipe for {text}")
     };
-    server.write(
-        job,
-        "echo \"$NAME\" >>log; echo $PGLOCK_TOKEN >\"$NAME.token\"; exec gate \"$NAME\"",
-    );
+    let job = line.split_once(" ./").unwrap().1.split([' ', ']']).next().unwrap();
+    server.write(job, "#!/bin/bash\necho \"$NAME\" >>log; gate \"$NAME\"; exit ${STATUS:-0}");
     server.ok(&format!("chmod +x {job}"));
+    line
+}
+
+/// That line from `pglock` on.
+fn recipe(server: &Server, text: &str) -> String {
+    let line = line_with(server, text);
     line[line.find("pglock ").unwrap()..].to_owned()
 }
 
+/// A host whose cron runs the recipe, and whose `date` shows `time`. cron cuts a line at a bare `%`.
+fn cron(server: &Server, text: &str, time: &str) -> Process {
+    let line = recipe(server, text).replace(r"\%", "\0");
+    let line = line.split('%').next().unwrap().replace('\0', "%");
+    server.write("bin/date", &format!("#!/bin/sh\nexec /bin/date -d '{time} UTC' \"$@\""));
+    server.ok("chmod +x bin/date");
+    server.with("NAME", time).with("LINE", line).start("PATH=$PWD/bin:$PATH exec sh -c \"$LINE\"")
+}
+
 #[test]
-fn cron_on_many_hosts_runs_once_and_silently() {
+fn cron_runs_each_tick_once_however_late_a_host_is() {
+    for (job, [tick, late, next]) in [
+        ("./report.sh", ["2027-01-01 02:00", "2027-01-01 23:00", "2027-01-02 02:00"]),
+        ("./poll.sh", ["2027-01-01 02:00", "2027-01-01 02:04:59", "2027-01-01 02:05"]),
+    ] {
+        let server = Server::with_record();
+        let first = cron(&server, job, tick);
+        server.await_file(&format!("{tick}.in"));
+        cron(&server, job, late).finish().exits(0).is_silent();
+        [tick, next].iter().for_each(|name| server.open(name));
+        first.finish().exits(0).is_silent();
+        for time in [late, next] {
+            cron(&server, job, time).finish().exits(0).is_silent();
+        }
+        assert_eq!(server.read("log"), format!("{tick}\n{next}\n"));
+    }
+}
+
+#[test]
+fn with_no_record_min_hold_keeps_slower_hosts_out() {
     let server = Server::start();
-    let line = recipe(&server, "./report.sh");
+    let line = recipe(&server, "./sweep.sh");
     server.open("tick");
     let host = server.with("NAME", "tick");
     let earliest = host.start(&line);
-    let job = server.await_file("tick.in");
-    until("the job's end", || process::state(&job).is_none());
+    server.await_file("tick.in");
+    until("the job's end", || !server.processes().iter().any(|it| it.starts_with("/bin/bash")));
     for _late in 0..4 {
         host.run(&line).exits(0).is_silent();
     }
@@ -37,22 +67,41 @@ fn cron_on_many_hosts_runs_once_and_silently() {
 }
 
 #[test]
-fn ci_migrations_take_turns_by_database_url() {
-    let server = Server::start();
-    let line = recipe(&server, "./migrate.sh");
+fn one_pipeline_migrates_and_cancelling_it_stops_the_whole_script() {
+    let server = Server::with_record();
+    let line = recipe(&server, "migrate -- ./migrate.sh");
     let url = format!("postgres://postgres@127.0.0.1:{}/postgres", server.port);
     let runner = server.without("PGHOST").without("PGPORT").with("DATABASE_URL", url);
-    let first = runner.with("NAME", "first").start(&line);
-    server.await_file("first.in");
-    let second = server.queue_from(&runner.with("NAME", "second"), &line);
-    first.signal(SIGTERM);
-    server.open("second");
-    second.finish().exits(0);
-    assert_eq!(server.turns(), "first second");
+    for (commit, status) in [("cancelled", 143), ("finished", 0)] {
+        let runner = runner.with("GIT_SHA", commit);
+        let first = runner.with("NAME", commit).start(&line);
+        let step = server.await_file(&format!("{commit}.in"));
+        let second = server.queue_from(&runner.with("NAME", "again"), &line);
+        if status == 0 {
+            server.open(commit)
+        } else {
+            first.signal(SIGTERM)
+        }
+        second.finish().exits(status);
+        assert_eq!(process::state(&step), None);
+    }
+    assert_eq!(server.turns(), "cancelled finished");
 }
 
 #[test]
-fn dumps_run_together_and_repack_runs_alone_with_migrations_out() {
+fn an_init_container_tries_again_until_it_has_succeeded() {
+    let server = Server::with_record();
+    let list = line_with(&server, "command: [").split(['[', ']']).nth(1).unwrap();
+    let line = list.replace("$(GIT_SHA)", "v1").replace(", ", " ");
+    for (name, status) in [("fails", 3), ("succeeds", 0), ("again", 0)] {
+        server.open(name);
+        server.with("NAME", name).with("STATUS", status).run(&line).exits(status);
+    }
+    assert_eq!(server.turns(), "fails succeeds");
+}
+
+#[test]
+fn dumps_run_together_with_migrations_out_and_repack_runs_alone() {
     let server = Server::start();
     let [dump, repack] = ["./dump.sh", "./repack.sh"].map(|job| recipe(&server, job));
     let _dumps = ["a", "b"].map(|name| {
@@ -63,7 +112,7 @@ fn dumps_run_together_and_repack_runs_alone_with_migrations_out() {
     server.open("a");
     server.open("b");
     server.await_file("repack.in");
-    assert!(server.is_busy("@rails") && server.is_busy("-s maintenance"));
+    assert!(server.is_busy("-s repack"));
 }
 
 #[test]
@@ -94,17 +143,18 @@ fn a_pair_serialises_each_user_with_the_application() {
 }
 
 #[test]
-fn a_follower_takes_over_with_a_higher_token_when_the_leader_is_told_to_stop() {
-    let server = Server::start();
+fn a_leader_runs_through_a_restart_and_hands_over_when_it_is_stopped() {
+    let server = Server::with_record();
     let line = recipe(&server, "./scheduler");
     let leader = server.with("NAME", "old").start(&line);
     server.await_file("old.in");
     let _follower = server.queue_from(&server.with("NAME", "new"), &line);
+    server.control("restart");
+    leader.await_stderr(" again");
     leader.signal(SIGTERM);
     leader.finish().dies_of(SIGTERM);
-    let [old, new] =
-        ["old.token", "new.token"].map(|file| server.await_file(file).parse::<i64>().unwrap());
-    assert!(old < new);
+    server.await_file("new.in");
+    assert_eq!(server.read("log"), "old\nnew\n");
 }
 
 #[test]
@@ -129,10 +179,34 @@ fn a_restore_may_drop_the_database_that_the_settings_name() {
 }
 
 #[test]
-fn the_other_recipes_are_accepted_and_take_their_lock() {
+fn a_job_that_lists_every_member_runs_on_through_a_failover() {
+    let primary = Server::with_record();
+    let standby = primary.standby();
+    let line = recipe(&primary, "./backup.sh");
+    let ports = format!("{},{},{}", free_port(), standby.port, primary.port);
+    let cluster = primary.with("PGHOSTADDR", "127.0.0.1,127.0.0.1,127.0.0.1").with("PGPORT", ports);
+    let job = cluster.with("NAME", "job").start(&line);
+    primary.await_file("job.in");
+    standby.await_sql("SELECT count(*) FROM pglock.runs", 1);
+    primary.control("stop -m immediate");
+    standby.control("promote");
+    job.await_stderr(" again");
+    primary.open("job");
+    job.finish().exits(0);
+    assert_eq!(standby.sql("SELECT outcome FROM pglock.runs"), "ran");
+}
+
+#[test]
+fn on_the_far_side_of_ssh_the_lock_lasts_as_long_as_the_job() {
     let server = Server::start();
-    for (job, key) in [("./vacuum.sh", "vacuum"), ("./backup.sh", "backup")] {
-        let _holder = server.with("NAME", key).start(&recipe(&server, job));
-        until("the lock", || server.run(&format!("pglock --check {key}")).status == 1);
-    }
+    // Like a remote command, this one is in a session of its own, and is not told when ssh ends.
+    let ssh = "ssh() { shift; setsid sh -c \"$*\" & wait; }";
+    let near =
+        server.with("NAME", "job").start(&format!("{ssh}; {}", line_with(&server, "./vacuum.sh")));
+    server.await_file("job.in");
+    near.signal_group(SIGKILL);
+    near.finish();
+    assert!(server.is_busy("vacuum"));
+    server.open("job");
+    server.await_no_pglock();
 }

@@ -1,5 +1,10 @@
 //! The measurements of `scripts/bench`, which sets up the servers and the PATH.
 
+#[allow(dead_code, clippy::disallowed_methods, reason = "it is written for the tests")]
+#[path = "../../tests/support/relay.rs"]
+mod relay;
+mod scale;
+
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
@@ -73,10 +78,14 @@ fn stamp(child: &mut Child) -> f64 {
     read_line(child).parse::<f64>().unwrap() / 1000.0
 }
 
+fn make_gate() {
+    let _ = fs::remove_file("gate");
+    output(command(Transport::Socket, "mkfifo", "gate"));
+}
+
 /// A wrapper whose command has started, and waits for [`release`].
 fn holder(transport: Transport, wrapper: &str) -> Child {
-    let _ = fs::remove_file("gate");
-    output(command(transport, "mkfifo", "gate"));
+    make_gate();
     // Not every wrapper passes its own input on.
     let mut holder = command(transport, wrapper, "sh gated").spawn().unwrap();
     assert_eq!(read_line(&mut holder), "ready");
@@ -260,6 +269,18 @@ fn main() {
     if wanted("socket") {
         start_up(Transport::Socket, "Running true, Unix socket", &WRAPPERS);
     }
+    if wanted("record") {
+        let wrappers = [
+            WRAPPERS[0],
+            ("pglock, no record", PGLOCK),
+            ("with the record", "pglock -q -d recorded 1 --"),
+            ("and --survive", "pglock -q -d recorded --survive 1 1 --"),
+            ("a million rows under the key", "pglock -q -d one_key 1 --"),
+            ("a million under a thousand keys", "pglock -q -d many_keys 1 --"),
+            WRAPPERS[4],
+        ];
+        start_up(Transport::Socket, "Running true with the record, Unix socket", &wrappers);
+    }
     if wanted("tls") {
         start_up(Transport::Tls, "Running true, TCP with TLS and SCRAM", &WRAPPERS[..4]);
         start_up(Transport::Prefer, "The same with sslmode=prefer", &WRAPPERS[..3]);
@@ -283,6 +304,9 @@ fn main() {
     }
     if wanted("pooled") {
         compare("A line of 20 behind PgBouncer", &with_other(&WRAPPERS[1..2]), 5, drain_pooled);
+    }
+    if wanted("scale") {
+        scale::measure();
     }
     if wanted("repack") {
         let holders = [
