@@ -34,8 +34,7 @@ pub fn write_replicated(
         match second.write(sql, "on", timeout, None) {
             Err(_) if deadline.has_passed() => {
                 signal::cancel_commit(holder, &id)?;
-                let why =
-                    format_args!("no synchronous standby confirmed it within {}", brief(timeout));
+                let why = format!("no synchronous standby confirmed it within {}", brief(timeout));
                 Err(DbErrorKind::Refused.because(why))
             }
             result => result,
