@@ -39,13 +39,19 @@ pub fn holders_for(pid: Pid) -> Vec<ControlClient> {
     let mut streams = Vec::new();
     let mut untried: Vec<UnixAddr> = addresses(pid).collect();
     let deadline = Moment::after(CONNECT_TIMEOUT);
+    // Nearly every name is unused, and a socket that was refused can try the next.
+    let mut spare = None;
     loop {
         untried.retain(|address| {
-            let Ok(socket) = sys::nonblocking_unix_socket() else {
+            let Some(socket) = spare.take().or_else(|| sys::nonblocking_unix_socket().ok()) else {
                 return false;
             };
             let connected = connect(socket.as_raw_fd(), address);
-            streams.extend(connected.is_ok().then(|| UnixStream::from(socket)));
+            match connected {
+                Ok(()) => streams.push(UnixStream::from(socket)),
+                Err(Errno::ECONNREFUSED) => spare = Some(socket),
+                Err(_) => {}
+            }
             connected == Err(Errno::EAGAIN)
         });
         if untried.is_empty() || deadline.has_passed() {
