@@ -1,10 +1,14 @@
 //! Stopping a job depends on nothing that can be missing.
 
+use std::io::Read;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use nix::sys::signal::{Signal, killpg};
+use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{
-    AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, connect, listen, socket,
+    AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, connect, getsockopt, listen, socket,
 };
 use nix::unistd::Pid;
 
@@ -101,4 +105,31 @@ fn a_listener_on_the_scripts_name_hangs_neither_nesting_nor_unlock() {
         server.open(name);
         script.finish().exits(0);
     }
+}
+
+#[test]
+fn ctrl_z_stops_a_waiter_only_once_it_has_left_an_outer_holders_socket() {
+    let server = Server::start();
+    let _holder = server.hold("1", "job");
+    let script = server.start("set -m; gate script; pglock --hold 1 & echo $! >waiter; gate end");
+    let listener = unix_socket();
+    bind(listener.as_raw_fd(), &control_address(script.pid())).unwrap();
+    listen(&listener, Backlog::MAXCONN).unwrap();
+    server.open("script");
+    let waiter = server.await_file("waiter");
+    // We send no greeting, so the waiter stays connected for a second.
+    let (listener, mut accepted) = (UnixListener::from(listener), None);
+    until("the waiter", || {
+        accepted = listener.accept().ok();
+        accepted.is_some()
+    });
+    let (mut stream, _) = accepted.unwrap();
+    let monitor = getsockopt(&stream, PeerCredentials).unwrap().pid().to_string();
+    let group = Pid::from_raw(waiter.parse().unwrap());
+    killpg(group, Signal::SIGTSTP).unwrap();
+    until("the stop", || process::state(&monitor) == Some('T'));
+    stream.set_nonblocking(true).unwrap();
+    let read = stream.read(&mut [0]);
+    killpg(group, SIGKILL).unwrap();
+    assert_eq!(read.ok(), Some(0));
 }

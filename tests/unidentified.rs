@@ -41,7 +41,7 @@ fn a_step_of_the_servers_clock_hides_no_session() {
 fn a_pooler_on_an_unknown_port_is_told_of_by_the_environment_by_libpq_or_by_the_address() {
     let server = Server::start();
     let port = Pooler::start(&server, "transaction", 4);
-    server.ok("cp \"$(pg_config --bindir)/psql\" report");
+    server.ok("ln -s \"$(pg_config --bindir)/psql\" report");
     for job in [
         format!("env PGHOST=127.0.0.1 PGPORT={} query.py \"$SQL\"", port.port),
         format!("./report -h 127.0.0.1 -p {} -c \"$SQL\"", port.port),
@@ -88,7 +88,11 @@ fn sockets_that_cannot_be_read_are_told_of() {
     );
     let closed = "/usr/bin/python3 closed.py 127.0.0.1 $PGPORT \"$SQL\"";
     let (psql, root) = ("psql -c \"$SQL\"", "exec unshare --user --map-root-user");
-    server.write("hide", "mount -t tmpfs none /proc && exec \"$@\"");
+    // Without /proc, a psql that looks for its libraries beside itself cannot find them.
+    server.write(
+        "hide",
+        "export LD_LIBRARY_PATH=$(pg_config --libdir); mount -t tmpfs none /proc && exec \"$@\"",
+    );
     for line in [
         format!("{root} setpriv --bounding-set -all pglock 1 {closed}"),
         format!("{root} --mount sh hide pglock 1 {psql}"),

@@ -92,7 +92,7 @@ fn a_stopped_hold_of_a_release_hangs_nobody() {
     for release in RELEASES {
         let server = Server::start();
         let _holder = server.hold("31", "job");
-        let script = "pglock --hold 33; set -m; $OLD --hold 31 & gate script; kill -STOP -$!; pglock -n 31 true; echo $?; pglock -u 33; echo $?; kill -9 -$!";
+        let script = "set -m; $OLD --hold 31 & gate script; kill -STOP -$!; pglock --hold 33; pglock -n 31 true; echo $?; pglock -u 33; echo $?; kill -9 -$!";
         let script = server.with("OLD", path(release)).start(script);
         until("the waiter", || server.ok("pglock --list 31").contains("waiting"));
         server.open("script");

@@ -23,7 +23,10 @@ pub struct Worker {
 impl Worker {
     /// `after_loss` says that an earlier worker of this process has lost the lock.
     pub fn acquire(request: Arc<Request>, orders: &Orders, after_loss: bool) -> io::Result<Self> {
-        Self::start(orders, move |mailbox| wait::run(&request, mailbox, after_loss))
+        Self::start(orders, move |mailbox| {
+            sys::accept_ctrl_z(true);
+            wait::run(&request, mailbox, after_loss)
+        })
     }
 
     pub fn reclaim(request: Arc<Request>, orders: &Orders, lock: OwnLock) -> io::Result<Self> {

@@ -80,6 +80,8 @@ impl<'a> Monitor<'a> {
     ) -> Result<Self> {
         // With `stty tostop`, a message from outside the foreground group would stop the heartbeats.
         SigSet::from(Signal::SIGTTOU).thread_block().context("cannot block SIGTTOU")?;
+        // The lock worker knows when a waiter can be stopped without holding anybody up.
+        sys::accept_ctrl_z(false);
         // The rest of the set-up is done while the server starts a backend.
         let mut lock = LockHandle::new(&plan.request, switch);
         lock.acquire(false)?;

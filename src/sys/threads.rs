@@ -7,6 +7,7 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::unistd::{ForkResult, Pid};
 
 static THREADS_ALLOWED: AtomicBool = AtomicBool::new(false);
@@ -36,11 +37,22 @@ impl SingleThreaded {
     }
 }
 
-/// Starts a thread that nobody joins. It fails while the process may still fork.
+/// Whether SIGTSTP can come to this thread. It stops the whole process once any thread accepts it.
+pub fn accept_ctrl_z(accepts: bool) {
+    let how = if accepts { SigmaskHow::SIG_UNBLOCK } else { SigmaskHow::SIG_BLOCK };
+    let _ = SigSet::from(Signal::SIGTSTP).thread_swap_mask(how);
+}
+
+/// Starts a thread that nobody joins, and that does not accept Ctrl-Z. It fails while the process may
+/// still fork.
 pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
     if !THREADS_ALLOWED.load(SeqCst) {
         return Err(io::Error::other("the process may still fork"));
     }
+    let body = || {
+        accept_ctrl_z(false);
+        body();
+    };
     #[allow(clippy::disallowed_methods)]
     std::thread::Builder::new().name(name.into()).spawn(body).map(drop)
 }

@@ -12,6 +12,7 @@ use crate::model::lock_info::{HeldKey, OuterHolder};
 use crate::model::lock_set::LockSet;
 use crate::model::protocol::nesting::{self, Verdict};
 use crate::pg::{DbError, DbErrorKind};
+use crate::sys;
 
 /// Without the answer we would wait for our own ancestor, so it is worth more than a diagnostic.
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(4);
@@ -42,7 +43,7 @@ fn offers(outer: &OuterHolder, keys: &[Key]) -> bool {
 }
 
 pub fn is_offered(request: &Request, keys: &[Key]) -> bool {
-    (request.nesting.find)().iter().any(|outer| offers(outer, keys))
+    look(request, |outers| outers.iter().any(|outer| offers(outer, keys)))
 }
 
 /// Whether [`borrow`] is worth calling again.
@@ -50,13 +51,22 @@ pub fn has_new_offer(request: &Request, set: &LockSet, borrowed: &Borrowed) -> b
     let is_new = |outer: &&OuterHolder| {
         outer.info.keys.iter().all(|it| !borrowed.unconfirmed.contains(&it.backend))
     };
-    (request.nesting.find)().iter().filter(is_new).any(|outer| offers(outer, &set.keys))
+    look(request, |outers| outers.iter().filter(is_new).any(|outer| offers(outer, &set.keys)))
 }
 
 /// Whether we run under a holder that sits out outages of our server.
 pub fn is_under_survivor(request: &Request) -> bool {
     let location = Some(request.settings.location());
-    (request.nesting.find)().iter().any(|outer| outer.info.survives_in == location)
+    look(request, |outers| outers.iter().any(|outer| outer.info.survives_in == location))
+}
+
+/// An outer holder keeps its lock while we are connected to it. So Ctrl-Z has to wait until `read` has
+/// dropped those that we only look at.
+fn look<T>(request: &Request, read: impl FnOnce(Vec<OuterHolder>) -> T) -> T {
+    sys::accept_ctrl_z(false);
+    let result = read((request.nesting.find)());
+    sys::accept_ctrl_z(true);
+    result
 }
 
 /// Takes out of `set` whatever an outer holder has. `main` is KEY itself.
@@ -67,9 +77,11 @@ pub fn borrow(
     set: &mut LockSet,
     borrowed: &mut Borrowed,
 ) -> Result<Borrowing, DbError> {
-    let mut outers = (request.nesting.find)();
-    borrowed.is_nested |= !outers.is_empty();
-    outers.retain(|outer| offers(outer, &set.keys));
+    let outers = look(request, |mut outers| {
+        borrowed.is_nested |= !outers.is_empty();
+        outers.retain(|outer| offers(outer, &set.keys));
+        outers
+    });
     if outers.is_empty() {
         return Ok(Borrowing::Nothing);
     }
