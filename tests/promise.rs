@@ -214,6 +214,19 @@ fn stopping_any_part_of_pglock_leaves_the_lock_held() {
 }
 
 #[test]
+fn a_monitor_that_is_stopped_while_it_lets_go_still_ends() {
+    let server = Server::start();
+    let relay = Relay::to(server.port);
+    let holder = server.over_tcp(relay.port).hold("-v --ttl 6 1", "job");
+    relay.set_silent(true);
+    server.open("job");
+    holder.await_stderr("ended with status 0");
+    holder.signal_monitor(SIGSTOP);
+    relay.set_silent(false);
+    holder.finish().exits(0);
+}
+
+#[test]
 fn a_short_outage_is_ridden_out() {
     let server = Server::start();
     let relay = Relay::to(server.port);

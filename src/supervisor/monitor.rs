@@ -184,10 +184,11 @@ impl<'a> Monitor<'a> {
     /// The timer wakes a monitor that was stopped or suspended, in time for its heartbeat.
     fn set_timer(&mut self, until: Option<Moment>) {
         let lease = &self.plan.request.options.lease;
-        self.timer.set(self.machine.last_ack_sent_at().map(|last_ack| {
-            let soonest = Moment::after(lease.until_expiry() / 24);
-            (last_ack + lease.until_overdue()).max(soonest).capped(until).remaining()
-        }));
+        let soonest = Moment::after(lease.until_expiry() / 24);
+        let overdue = self.machine.last_ack_sent_at().map(|it| it + lease.until_overdue());
+        // Nobody else continues a monitor whose parent has died.
+        let due = overdue.or(self.machine.is_letting_go().then_some(soonest));
+        self.timer.set(due.map(|due| due.max(soonest).capped(until).remaining()));
     }
 
     fn take_signals(&mut self) {

@@ -157,6 +157,10 @@ impl Machine {
         }
     }
 
+    pub fn is_letting_go(&self) -> bool {
+        matches!(self.lock, Lock::Releasing { .. } | Lock::Released)
+    }
+
     /// When the primary is looked for on other connections. It may have hung, and been replaced.
     fn silence_deadline(&self) -> Option<Moment> {
         let Lock::Held { last_ack_sent_at } = self.lock else {
