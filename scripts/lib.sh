@@ -97,6 +97,7 @@ make_cluster() {
   ((EUID != 0)) || chown -R nobody "$scratch"
   as_server_owner "$pg_bin/initdb" -D "$scratch/data" -U postgres --pwfile "$scratch/password" \
     -A scram-sha-256 -E UTF8 --locale=C --no-sync >/dev/null
+  rm "$scratch/password"
 }
 
 # Ends the script's background jobs first, as a waiter would go on reconnecting for ever.
