@@ -76,7 +76,8 @@ impl Connection {
     async fn travel(&self, deadline: Option<Moment>) -> Result<(), Broken> {
         let (thread, session) = (&self.thread, self.session);
         let arrival = thread.with(|world| {
-            let arrival = world.now + world.transit(thread.who);
+            let departure = world.server.sessions[session].stalled_until.unwrap_or(world.now);
+            let arrival = departure.max(world.now) + world.transit(thread.who);
             (!world.server.sessions[session].is_cut_off).then_some(arrival)
         });
         thread.wait(arrival.into_iter().chain(deadline).min(), |_| false).await;

@@ -58,7 +58,8 @@ enum Kind {
 #[derive(Clone, Copy, Debug)]
 enum Fault {
     Silence(usize, Duration),
-    /// Its open connections go silent for good.
+    /// Its open connections go silent for this time, or for good. New ones work.
+    Stall(usize, Duration),
     Forget(usize),
     Terminate(usize),
     Restart(Duration),
@@ -71,7 +72,7 @@ enum Fault {
 
 impl Fault {
     fn strikes(&self, contender: usize) -> bool {
-        !matches!(*self, Self::Silence(who, _) | Self::Forget(who) | Self::Terminate(who) if who != contender)
+        !matches!(*self, Self::Silence(who, _) | Self::Stall(who, _) | Self::Forget(who) | Self::Terminate(who) if who != contender)
     }
 
     fn revokes(&self) -> bool {
@@ -79,7 +80,7 @@ impl Fault {
     }
 
     fn cuts_off(&self) -> bool {
-        matches!(self, Self::Silence(..) | Self::Forget(_) | Self::HungPrimary(_))
+        matches!(self, Self::Silence(..) | Self::Stall(..) | Self::Forget(_) | Self::HungPrimary(_))
     }
 }
 
@@ -210,6 +211,10 @@ impl World {
             Fault::Silence(who, span) => {
                 let until = &mut self.contenders[who].silent_until;
                 *until = (self.now + span).max(*until);
+            }
+            Fault::Stall(who, span) => {
+                let open = self.server.sessions.iter_mut().filter(|it| it.owner == Some(who));
+                open.for_each(|session| session.stalled_until = Some(self.now + span));
             }
             Fault::Forget(_) => cut_off(self),
             Fault::Terminate(who) => self.close_where(|_, it| it.owner == Some(who)),

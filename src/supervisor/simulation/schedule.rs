@@ -43,7 +43,11 @@ impl World {
             let (time, span) = (2 * OUTAGE + self.any_time(ACTIVE_MILLIS / 2), self.any_time(1400));
             let who = self.random.usize(..self.contenders.len());
             self.schedule(time, Happening::Strike(Fault::BlockedClient));
-            return self.schedule(time + millis(100), Happening::Strike(Fault::Silence(who, span)));
+            let fault = match self.random.bool() {
+                true => Fault::Silence(who, span),
+                false => Fault::Stall(who, OUTAGE * 19 / 20),
+            };
+            return self.schedule(time + millis(100), Happening::Strike(fault));
         }
         for _ in 0..if kind == Kind::ShortOutage { 1 } else { self.random.usize(..=5) } {
             let (time, happening) = (self.any_time(ACTIVE_MILLIS), self.any_happening());

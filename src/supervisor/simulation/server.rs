@@ -34,6 +34,7 @@ pub struct Session {
     pub is_open: bool,
     /// Nothing passes between it and its client any more.
     pub is_cut_off: bool,
+    pub stalled_until: Option<Moment>,
     /// When the client hears that it has ended.
     pub ended_at: Option<Moment>,
     pub last_statement_at: Option<Moment>,
