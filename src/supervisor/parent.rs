@@ -70,6 +70,9 @@ impl Parent<'_> {
                 None => break,
             }
         }
+        // The channel closes before the monitor's children become ours, and a walk of the tree in
+        // between could miss them.
+        let _ = waitpid(self.monitor, None);
         single_threaded.allow_threads();
         Ok(self.clean_up(detached))
     }
