@@ -17,8 +17,9 @@ fn pairs() -> impl Iterator<Item = (String, String)> {
 
 #[test]
 fn both_exclude_each_other_and_share_one_queue() {
-    for (first, second) in pairs() {
-        let server = Server::with_record();
+    let cases = pairs().flat_map(|pair| [(pair.clone(), false), (pair, true)]);
+    for ((first, second), has_record) in cases {
+        let server = if has_record { Server::with_record() } else { Server::start() };
         let _holder = server.start(&format!("{first} name gate job"));
         server.await_file("job.in");
         server.run(&format!("{second} -n name true")).exits(1).says("held by pglock gate@");
