@@ -64,6 +64,8 @@ pub struct ServerInfo {
     /// The database and the host, for messages, and the host's place in the list of hosts.
     pub location: String,
     pub host_index: usize,
+    /// The port that the server itself listens on.
+    pub port: u16,
     /// When the server started, which tells it from any other.
     pub started: Option<String>,
 }

@@ -76,6 +76,7 @@ fn start(
          current_setting('server_version_num', true) AS version,
          current_setting('transaction_read_only', true) AS read_only,
          current_setting('server_encoding', true) AS encoding,
+         current_setting('port', true) AS port,
          current_database() AS database,
          pg_postmaster_start_time() AS server_start,
          {FIRST_NAME} AS first_name"
@@ -105,6 +106,7 @@ fn start(
         database: answer.get("database")?,
         location: connection.endpoint.location.clone(),
         host_index: connection.endpoint.host_index,
+        port: answer.optional("port").unwrap_or_default(),
         started: answer.optional("server_start"),
     };
     Ok((

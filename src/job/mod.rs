@@ -7,9 +7,8 @@ pub mod missing;
 pub mod pause;
 mod pause_flag;
 pub mod process;
-
 pub mod signals;
-
+pub mod spared;
 pub mod tree;
 
 pub const NO_UNIX_SOCKET: &str = "cannot make a Unix socket; in a sandbox, as with RestrictAddressFamilies, pglock needs AF_UNIX";

@@ -11,6 +11,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpgid};
 
 use super::pause_flag::{self, PauseFlag};
+use super::spared::Spared;
 use super::tree::{self, Children};
 use crate::sys::{self, Process};
 use crate::time::Moment;
@@ -78,28 +79,40 @@ pub struct Stopped {
 }
 
 impl Stopped {
-    /// Stops everything that runs under `roots`, and them too, apart from `spared`.
-    pub fn stop_tree(&mut self, roots: &[Pid], spared: Option<Pid>, until: Option<Moment>) {
+    /// Stops everything that runs under `roots`, and them too. `waiting` is one that need not be.
+    pub fn stop_tree(
+        &mut self,
+        roots: &[Pid],
+        spared: Spared,
+        waiting: Option<Pid>,
+        until: Option<Moment>,
+    ) {
         // A process can fork just as it gets STOP.
         for _ in 0..MAX_ROUNDS {
             let before = self.processes.len();
-            self.stop_once(roots, spared, until);
+            self.stop_once(roots, spared.in_a_pause(), waiting, until);
             if self.processes.len() == before {
                 break;
             }
         }
     }
 
-    fn stop_once(&mut self, roots: &[Pid], spared: Option<Pid>, until: Option<Moment>) {
+    fn stop_once(
+        &mut self,
+        roots: &[Pid],
+        spared: Spared,
+        waiting: Option<Pid>,
+        until: Option<Moment>,
+    ) {
         let mut seen = HashSet::from([Pid::this()]);
         // Each with whether it has just had STOP.
         let mut parents = VecDeque::new();
         for &root in roots {
-            if seen.insert(root) {
-                parents.push_back((root, Some(root) != spared && self.stop_if_running(root)));
+            if seen.insert(root) && !spared.includes(root) {
+                parents.push_back((root, Some(root) != waiting && self.stop_if_running(root)));
             }
         }
-        let children = Children::new();
+        let children = Children::without(spared);
         while let Some((parent, is_stopping)) = parents.pop_front() {
             let below = children.of(parent);
             if is_stopping && !below.is_empty() {

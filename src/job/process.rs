@@ -13,6 +13,7 @@ use nix::unistd::{Pid, getpgid, getpgrp};
 use super::dead_man_switch::DeadManSwitch;
 use super::pause::Stopped;
 use super::signals::{Inherited, has_terminal};
+use super::spared::Spared;
 use super::tree::{self, Children, StopSignal, Tree};
 use crate::sys::{self, Launch, Process, Reaped, Variable};
 use crate::time::Moment;
@@ -74,6 +75,7 @@ pub struct CommandTree {
     command: Option<Pid>,
     group: Option<Pid>,
     unrelated: Unrelated,
+    pub spared: Spared,
     status: Option<ExitStatus>,
     /// Every process, as of the last freeze.
     frozen: Vec<Pid>,
@@ -124,6 +126,7 @@ impl CommandTree {
             command,
             group,
             unrelated,
+            spared: Spared::default(),
             status: None,
             frozen,
             outsiders,
@@ -157,9 +160,9 @@ impl CommandTree {
 
     pub fn pause(&mut self, stopped: &mut Stopped, until: Option<Moment>) {
         self.spare_descriptor.clear();
-        let children = Children::new();
+        let children = Children::without(self.spared);
         let roots = self.roots(&children);
-        stopped.stop_tree(&roots, None, until);
+        stopped.stop_tree(&roots, self.spared, None, until);
         if !children.can_be_listed()
             && let Some(group) = self.live_group()
         {
@@ -188,6 +191,20 @@ impl CommandTree {
             .collect()
     }
 
+    /// Whether none of the children that we have is part of the job.
+    fn has_only_other_children(&mut self) -> bool {
+        if self.command.is_some() || !(self.unrelated.exist || self.spared.server.is_some()) {
+            return false;
+        }
+        if self.unrelated.exist {
+            let roots = self.roots(&Children::without(self.spared));
+            return roots.is_empty() && self.live_group().is_none();
+        }
+        // A list that could not be read is empty.
+        let children = Children::new().of(Pid::this());
+        !children.is_empty() && children.iter().all(|&child| self.spared.includes(child))
+    }
+
     /// With no /proc, the kernel still says whether a pid is our child. The search starts where the
     /// job's pids do, and moves on whenever it finds nothing.
     fn search_for_children(&mut self) -> Vec<Pid> {
@@ -200,10 +217,12 @@ impl CommandTree {
         found
     }
 
-    /// The number of a group that has emptied can go to somebody else.
+    /// The group, if it may be signalled as a whole. The number of one that has emptied can go to
+    /// somebody else.
     fn live_group(&self) -> Option<Pid> {
-        self.group
-            .filter(|&group| !sys::HAS_SUBREAPER || sys::has_child_in_group(group))
+        let group = self.group?;
+        let is_live = !sys::HAS_SUBREAPER || sys::has_child_in_group(group);
+        (is_live && !self.spared.has_member_in(group)).then_some(group)
     }
 
     /// Sends STOP or KILL, and returns the processes that it found. The group comes first: the
@@ -221,7 +240,7 @@ impl CommandTree {
             }
         }
 
-        let children = Children::new();
+        let children = Children::without(self.spared);
         let (roots, mut found) = (self.roots(&children), Vec::new());
         let mut visit = |pid| {
             found.push(pid);
@@ -280,10 +299,7 @@ impl Tree for CommandTree {
                 }
                 Reaped::Child(..) if reaped >= REAPED_AT_LEAST && tree::is_late(until) => break,
                 Reaped::Child(..) => {}
-                Reaped::AllRunning if !self.unrelated.exist => break,
-                Reaped::AllRunning => {
-                    return self.roots(&Children::new()).is_empty() && self.live_group().is_none();
-                }
+                Reaped::AllRunning => return self.has_only_other_children(),
                 Reaped::NoChildren => {
                     return sys::HAS_SUBREAPER
                         || self.group.is_none_or(|group| killpg(group, None).is_err());

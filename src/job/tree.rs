@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
+use super::spared::Spared;
 use crate::sys::{self, Process};
 use crate::time::Moment;
 
@@ -33,13 +34,14 @@ impl StopSignal {
         self.0.unwrap_or(SIGTERM)
     }
 
-    /// pg_repack drops its trigger and its log table on INT, and on nothing else.
     pub fn for_process(self, pid: Pid) -> i32 {
-        let is_repack = || sys::process_name(pid).is_some_and(|name| name == "pg_repack");
-        if self.usual() == SIGTERM && is_repack() {
-            SIGINT
-        } else {
-            self.usual()
+        let is_called = |wanted| sys::process_name(pid).is_some_and(|name| name == wanted);
+        match self.usual() {
+            // It drops its trigger and its log table on INT, and on nothing else.
+            SIGTERM if is_called("pg_repack") => SIGINT,
+            // It passes INT on to the server that it is starting, which then shuts down.
+            SIGINT if is_called("pg_ctl") => SIGTERM,
+            usual => usual,
         }
     }
 }
@@ -82,10 +84,15 @@ pub fn ancestry(pid: Pid) -> impl Iterator<Item = Process> {
 pub struct Children {
     /// All of /proc, on a kernel that keeps no lists of children.
     by_parent: Option<HashMap<Pid, Vec<Pid>>>,
+    spared: Spared,
 }
 
 impl Children {
     pub fn new() -> Self {
+        Self::without(Spared::default())
+    }
+
+    pub fn without(spared: Spared) -> Self {
         let by_parent = sys::children(Pid::this()).is_none().then(|| {
             let mut by_parent = HashMap::<Pid, Vec<Pid>>::new();
             for process in sys::processes().unwrap_or_default() {
@@ -96,7 +103,7 @@ impl Children {
             }
             by_parent
         });
-        Self { by_parent }
+        Self { by_parent, spared }
     }
 
     pub fn can_be_listed(&self) -> bool {
@@ -106,11 +113,13 @@ impl Children {
     }
 
     pub fn of(&self, parent: Pid) -> Vec<Pid> {
-        match &self.by_parent {
+        let all = match &self.by_parent {
             Some(by_parent) => by_parent.get(&parent).cloned(),
             None => sys::children(parent),
-        }
-        .unwrap_or_default()
+        };
+        let mut children = all.unwrap_or_default();
+        children.retain(|&child| !self.spared.includes(child));
+        children
     }
 
     /// Visits everything under `roots` but us, each as soon as it is found. Parents come first, so

@@ -40,6 +40,7 @@ impl<'a> Holder<'a> {
         Box::new(Grant {
             location: self.server.info().location.clone(),
             database: self.server.info().database.clone(),
+            server_port: self.server.info().port,
             info: self.lock.info.clone(),
             own: Some(self.lock.clone()),
             outer_streams,

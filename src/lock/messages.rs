@@ -118,6 +118,7 @@ pub struct Grant {
     /// The database and the host, for messages.
     pub location: String,
     pub database: String,
+    pub server_port: u16,
     pub info: LockInfo,
     /// Absent when outer holders have everything.
     pub own: Option<OwnLock>,

@@ -172,8 +172,7 @@ impl Connection {
 
     /// Our address and the server's, over TCP.
     pub fn tcp_addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
-        let fd = self.socket.copy.as_raw_fd();
-        socket::tcp_local(fd).zip(socket::tcp_peer(fd))
+        socket::tcp_ends(self.socket.copy.as_raw_fd())
     }
 
     /// Runs statements in one round trip. A missed deadline ends the connection.

@@ -26,4 +26,5 @@ pub use last_answer::last_answer_at;
 pub use password_command::PasswordCommand;
 pub use rows::{Answer, Row};
 pub use settings::{Access, Settings};
+pub use socket::tcp_ends;
 pub use sources::{Flags, IgnoredUrl};

@@ -17,7 +17,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SO_KEEPALIVE, SOL_SOCKET};
-use nix::sys::socket::{SockaddrStorage, UnixAddr, getpeername};
+use nix::sys::socket::{SockaddrStorage, UnixAddr, getpeername, getsockname};
 use postgres::Config;
 
 use crate::sys::{self, TCP_KEEPALIVE_IDLE};
@@ -100,12 +100,13 @@ fn leads_to(peer: &UnixAddr, file: &Path) -> bool {
         })
 }
 
-pub fn tcp_peer(fd: RawFd) -> Option<SocketAddr> {
+fn tcp_peer(fd: RawFd) -> Option<SocketAddr> {
     to_std(getpeername(fd).ok()?)
 }
 
-pub fn tcp_local(fd: RawFd) -> Option<SocketAddr> {
-    to_std(nix::sys::socket::getsockname(fd).ok()?)
+/// The socket's own address and its peer's, over TCP.
+pub fn tcp_ends(fd: RawFd) -> Option<(SocketAddr, SocketAddr)> {
+    to_std(getsockname(fd).ok()?).zip(tcp_peer(fd))
 }
 
 fn to_std(address: SockaddrStorage) -> Option<SocketAddr> {

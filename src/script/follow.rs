@@ -15,6 +15,7 @@ use nix::unistd::{Pid, dup2_stderr, getpgid, getsid};
 use super::command_line::{Input, program_name, shell_input, wraps};
 use super::tree::ScriptTree;
 use crate::job::pause::Stopped;
+use crate::job::spared::Spared;
 use crate::job::tree::{self, Children};
 use crate::sessions::sockets::reader::Root;
 use crate::sys::{self, Process};
@@ -80,21 +81,27 @@ impl Script {
     }
 
     /// What a lost lock must stop: the nested pglocks, and the script unless somebody types at it.
-    pub fn tree(&self, nested: impl Iterator<Item = Pid>) -> ScriptTree {
-        ScriptTree::new((!self.interactive).then_some(self.process), nested)
+    pub fn tree(&self, spared: Spared, nested: impl Iterator<Item = Pid>) -> ScriptTree {
+        ScriptTree::new((!self.interactive).then_some(self.process), spared, nested)
     }
 
     /// Stops the same processes as a lost lock would.
-    pub fn pause(&self, nested: &[Pid], stopped: &mut Stopped, until: Option<Moment>) {
+    pub fn pause(
+        &self,
+        nested: &[Pid],
+        spared: Spared,
+        stopped: &mut Stopped,
+        until: Option<Moment>,
+    ) {
         if self.interactive || !self.process.is_running() {
-            return stopped.stop_tree(nested, None, until);
+            return stopped.stop_tree(nested, spared, None, until);
         }
         let script = self.process.pid;
         let roots = [&[script], nested].concat();
         // A script that is waiting for a stopped command does nothing either. Its parent would take
         // a stop of the script for Ctrl-Z.
         if self.parent_acts_on_a_stop() && self.is_waiting_for_a_command(until) {
-            stopped.stop_tree(&roots, Some(script), until);
+            stopped.stop_tree(&roots, spared, Some(script), until);
             if self.is_waiting_for_a_command(until) {
                 return;
             }
@@ -102,7 +109,7 @@ impl Script {
         if self.parent_acts_on_a_stop() {
             stopped.note_ancestors(self.process);
         }
-        stopped.stop_tree(&roots, None, until);
+        stopped.stop_tree(&roots, spared, None, until);
     }
 
     fn parent_acts_on_a_stop(&self) -> bool {

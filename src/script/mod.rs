@@ -5,3 +5,4 @@
 pub mod command_line;
 pub mod follow;
 pub mod tree;
+pub mod tunnel;

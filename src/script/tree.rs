@@ -5,12 +5,14 @@ use std::collections::HashSet;
 
 use nix::unistd::Pid;
 
+use crate::job::spared::Spared;
 use crate::job::tree::{self, Children, StopSignal, Tree};
 use crate::sys::{self, Process};
 use crate::time::Moment;
 
 pub struct ScriptTree {
     script: Option<Process>,
+    pub spared: Spared,
     /// Everything seen under the script so far. Orphans leave its tree, but not this list.
     members: Vec<Process>,
     /// The members that have had STOP, and so keep their pids.
@@ -18,7 +20,7 @@ pub struct ScriptTree {
 }
 
 impl ScriptTree {
-    pub fn new(script: Option<Process>, nested: impl Iterator<Item = Pid>) -> Self {
+    pub fn new(script: Option<Process>, spared: Spared, nested: impl Iterator<Item = Pid>) -> Self {
         let mut members: Vec<Process> = script
             .into_iter()
             .chain(nested.map(Process::find))
@@ -27,6 +29,7 @@ impl ScriptTree {
         members.retain(|member| seen.insert(member.pid));
         Self {
             script,
+            spared,
             members,
             frozen: HashSet::new(),
         }
@@ -48,7 +51,7 @@ impl ScriptTree {
             tree::is_late(until) || member.is_running()
         });
         let known: Vec<Pid> = self.members.iter().map(|member| member.pid).collect();
-        Children::new().walk(&known, until, |pid| {
+        Children::without(self.spared).walk(&known, until, |pid| {
             self.members
                 .extend(Some(Process::find(pid)).filter(|it| !it.ended))
         });
@@ -56,10 +59,10 @@ impl ScriptTree {
 
     /// A child forked between our reading and its parent's death would never be found, so every
     /// signal comes after this. It reads no more of /proc than it must.
-    fn stand_still(&mut self, until: Option<Moment>, spared: Option<Pid>) {
+    fn stand_still(&mut self, until: Option<Moment>, waiting: Option<Pid>) {
         let frozen = &mut self.frozen;
         self.members.retain(|member| {
-            let is_settled = frozen.contains(&member.pid) || Some(member.pid) == spared;
+            let is_settled = frozen.contains(&member.pid) || Some(member.pid) == waiting;
             if is_settled || tree::is_late(until) {
                 return true;
             }
@@ -72,7 +75,7 @@ impl ScriptTree {
         // A tree that we may not signal never stands still.
         for _ in 0..20 {
             let known: Vec<Pid> = self.members.iter().map(|member| member.pid).collect();
-            Children::new().walk(&known, until, |pid| {
+            Children::without(self.spared).walk(&known, until, |pid| {
                 sys::kill(pid, libc::SIGSTOP);
                 frozen.insert(pid);
                 self.members.push(Process::unread(pid));
@@ -92,8 +95,9 @@ impl Tree for ScriptTree {
             .script
             .filter(|script| script.is_running())
             .map(|script| script.pid);
+        let children = Children::without(self.spared);
         let is_waiting = |script: &Pid| {
-            Children::new()
+            children
                 .of(*script)
                 .into_iter()
                 .any(|child| Process::find(child).is_running())

@@ -102,10 +102,8 @@ impl Sessions {
         let answer = backend.guarded(&sql, STATEMENT_TIMEOUT)?;
         // A statement of its own is quick, and so tells more exactly when the server's clock was
         // read.
-        let now = backend.query(&format!(
-            "SELECT {NOW} AS now, current_setting('port') AS port"
-        ))?;
-        let (server_now, port): (f64, u16) = (now.get("now")?, now.get("port")?);
+        let server_now: f64 = backend.query(&format!("SELECT {NOW} AS now"))?.get("now")?;
+        let port = backend.server.port;
         let (read_at, round_trip) = (backend.last_ack_sent_at, backend.round_trip);
 
         // If the clock has stepped, it may have done so before or after any of these times.

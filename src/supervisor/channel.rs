@@ -6,7 +6,11 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
+use nix::unistd::Pid;
+
 use crate::job::signals::{Origin, Received};
+use crate::job::spared::{OwnServer, Spared};
+use crate::sys;
 
 const ORIGINS: [Origin; 3] = [Origin::Process, Origin::Terminal, Origin::HangUp];
 
@@ -23,6 +27,8 @@ pub enum ToParent {
     Sync,
     /// `--hold` has its lock.
     Holding,
+    /// What the parent has to leave alone, should it ever stop the job.
+    Spare(Spared),
     /// The lock is free, and this is how to end.
     Done(ExitStatus),
 }
@@ -36,49 +42,67 @@ pub fn pair() -> io::Result<(ParentsEnd, MonitorsEnd)> {
     Ok((ParentsEnd(parents), MonitorsEnd(monitors)))
 }
 
-/// Each message is three bytes. `None` once the other side has gone.
-fn read(mut stream: &UnixStream) -> Option<[u8; 3]> {
-    let mut bytes = [0; 3];
-    stream.read_exact(&mut bytes).ok()?;
-    Some(bytes)
+/// Each message is four numbers, of which the first tells its kind.
+type Message = [i32; 4];
+
+fn write(mut stream: &UnixStream, message: Message) {
+    let _ = stream.write_all(message.map(i32::to_ne_bytes).as_flattened());
+}
+
+/// `None` once the other side has gone.
+fn read(mut stream: &UnixStream) -> Option<Message> {
+    let mut bytes = [[0; 4]; 4];
+    stream.read_exact(bytes.as_flattened_mut()).ok()?;
+    Some(bytes.map(i32::from_ne_bytes))
 }
 
 impl ParentsEnd {
     pub fn send(&self, message: ToMonitor) {
-        let bytes = match message {
-            ToMonitor::Signal(signal) => [0, signal.number as u8, signal.origin as u8],
-            ToMonitor::InSync => [1, 0, 0],
-            ToMonitor::Abort => [2, 0, 0],
+        let message = match message {
+            ToMonitor::Signal(signal) => [0, signal.number, signal.origin as i32, 0],
+            ToMonitor::InSync => [1, 0, 0, 0],
+            ToMonitor::Abort => [2, 0, 0, 0],
         };
-        let _ = (&self.0).write_all(&bytes);
+        write(&self.0, message);
     }
 
     pub fn receive(&self) -> Option<ToParent> {
         Some(match read(&self.0)? {
             [0, ..] => ToParent::Sync,
             [1, ..] => ToParent::Holding,
-            [_, high, low] => {
-                ToParent::Done(ExitStatus::from_raw(u16::from_be_bytes([high, low]).into()))
+            [2, port, postmaster, tunnel] => {
+                let server = (port != 0).then_some(OwnServer {
+                    port: port as u16,
+                    postmaster: Pid::from_raw(postmaster),
+                });
+                ToParent::Spare(Spared::new(server, sys::process(Pid::from_raw(tunnel))))
             }
+            [_, status, ..] => ToParent::Done(ExitStatus::from_raw(status)),
         })
     }
 }
 
 impl MonitorsEnd {
     pub fn send(&self, message: ToParent) {
-        let bytes = match message {
-            ToParent::Sync => [0, 0, 0],
-            ToParent::Holding => [1, 0, 0],
-            ToParent::Done(status) => [2, (status.into_raw() >> 8) as u8, status.into_raw() as u8],
+        let message = match message {
+            ToParent::Sync => [0, 0, 0, 0],
+            ToParent::Holding => [1, 0, 0, 0],
+            ToParent::Spare(Spared { server, tunnel, .. }) => [
+                2,
+                server.map_or(0, |server| server.port.into()),
+                server.map_or(0, |server| server.postmaster.as_raw()),
+                tunnel.map_or(0, |tunnel| tunnel.pid.as_raw()),
+            ],
+            ToParent::Done(status) => [3, status.into_raw(), 0, 0],
         };
-        let _ = (&self.0).write_all(&bytes);
+        write(&self.0, message);
     }
 
     pub fn receive(&self) -> Option<ToMonitor> {
         Some(match read(&self.0)? {
-            [0, number, origin] => ToMonitor::Signal(Received {
-                number: number.into(),
-                origin: ORIGINS[usize::from(origin)],
+            [0, number, origin, _] => ToMonitor::Signal(Received {
+                number,
+                origin: ORIGINS[origin as usize],
             }),
             [1, ..] => ToMonitor::InSync,
             _ => ToMonitor::Abort,

@@ -15,6 +15,7 @@ use crate::job::missing;
 use crate::job::pause::{Pause, Stopped};
 use crate::job::process::{CommandTree, ProcessGroupPolicy};
 use crate::job::signals::Inherited;
+use crate::job::spared::Spared;
 use crate::job::tree::{StopSignal, Tree};
 use crate::nest::info::LockInfo;
 use crate::outcome::Failure;
@@ -22,7 +23,7 @@ use crate::report::{self, systemd};
 use crate::script::follow::{self, Script, Stderr};
 use crate::script::tree::ScriptTree;
 use crate::sessions::sockets::found::DeadSockets;
-use crate::sessions::sockets::reader::Root;
+use crate::sessions::sockets::reader::{Reader, Root};
 use crate::sessions::sockets::watch::SocketWatch;
 use crate::sessions::tag::nested_tags;
 use crate::sys::Variable;
@@ -39,6 +40,7 @@ pub struct JobHandle<'a> {
     /// it.
     unsent: Option<(StopSignal, Duration)>,
     pause: Option<Pause>,
+    spared: Spared,
     /// Every CONT goes through this, since another pglock may have paused the same processes.
     stopped: Stopped,
     /// The nested pglocks that are connected. Under `--hold` they need not descend from the script.
@@ -153,6 +155,7 @@ impl<'a> JobHandle<'a> {
             sockets: None,
             unsent: None,
             pause: None,
+            spared: Spared::default(),
             stopped: Stopped::default(),
             nested: Vec::new(),
             is_empty: false,
@@ -162,10 +165,31 @@ impl<'a> JobHandle<'a> {
 
     pub fn watch_sockets(&mut self, ports: Vec<u16>, began_at: Moment) {
         let root = match &self.processes {
-            Processes::Command(_) => Some(Root::Children { spared: Vec::new() }),
+            Processes::Command(_) => Some(Root::Children {
+                unrelated: Vec::new(),
+            }),
             Processes::Script { script, .. } => script.socket_root(),
         };
-        self.sockets = root.map(|root| SocketWatch::new(root, ports, began_at));
+        let reader = root.map(|root| Reader::new(root, self.spared, ports));
+        self.sockets = reader.map(|reader| SocketWatch::new(reader, began_at));
+    }
+
+    pub fn spare(&mut self, spared: Spared) {
+        self.spared = spared;
+        match &mut self.processes {
+            Processes::Command(job) => job.spared = spared,
+            Processes::Script {
+                tree: Some(tree), ..
+            } => tree.spared = spared,
+            Processes::Script { tree: None, .. } => {}
+        }
+    }
+
+    /// For when the lock is free. A script that we have stopped cannot end its own tunnel.
+    pub fn finish(self) {
+        if let Processes::Script { tree: Some(_), .. } = self.processes {
+            self.spared.end_tunnel();
+        }
     }
 
     pub fn poll(&mut self, kill_deadline: Option<Moment>) -> Changes {
@@ -210,7 +234,7 @@ impl<'a> JobHandle<'a> {
             Processes::Script { script, tree, .. } => {
                 let mut others = self.nested.clone();
                 others.extend(tree.iter().flat_map(ScriptTree::running_pids));
-                script.pause(&others, &mut self.stopped, until);
+                script.pause(&others, self.spared, &mut self.stopped, until);
             }
         });
     }
@@ -294,6 +318,7 @@ impl<'a> JobHandle<'a> {
             // A paused process leaves the script's tree if its parent is killed.
             Processes::Script { script, tree, .. } => tree.get_or_insert_with(|| {
                 script.tree(
+                    self.spared,
                     self.nested
                         .iter()
                         .copied()

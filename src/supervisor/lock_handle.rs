@@ -43,6 +43,11 @@ impl<'a> LockHandle<'a> {
         self.grant.as_ref()
     }
 
+    /// The connection that holds the lock, unless outer holders have all of it.
+    pub fn socket(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.grant.as_ref()?.own.as_ref()?.socket.as_ref()?.as_fd())
+    }
+
     pub fn acquire(&mut self, after_loss: bool) -> anyhow::Result<()> {
         let worker = WorkerThread::acquire(&self.plan.request, &self.plan.login, after_loss);
         self.worker = Some(worker.context("cannot start a thread")?);
@@ -131,11 +136,7 @@ impl<'a> LockHandle<'a> {
 
     /// Keeps the lock from ending with the monitor, while the parent stops the job.
     pub fn share_with_parent(&self) -> nix::Result<()> {
-        let own = self
-            .grant
-            .as_ref()
-            .and_then(|grant| grant.own.as_ref()?.socket.as_ref());
-        let mut sockets: Vec<_> = own.iter().map(|socket| socket.as_raw_fd()).collect();
+        let mut sockets: Vec<_> = self.socket().iter().map(AsRawFd::as_raw_fd).collect();
         sockets.extend(self.outer_streams.iter().map(|stream| stream.as_raw_fd()));
         self.switch.keep_connections(&sockets)
     }

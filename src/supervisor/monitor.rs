@@ -19,6 +19,7 @@ use crate::job;
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::process::ProcessGroupPolicy;
 use crate::job::signals::{Inherited, Recipient, Signals};
+use crate::job::spared::{OwnServer, Spared};
 use crate::lock::messages::{LockEvent, Order, Progress};
 use crate::nest::client::is_ancestor;
 use crate::nest::info::{LockInfo, ScriptHold};
@@ -31,6 +32,7 @@ use crate::report::run::RunReport;
 use crate::report::systemd::Systemd;
 use crate::report::{self, messages};
 use crate::script::follow::Script;
+use crate::script::tunnel;
 use crate::sys::{self, Variable, WakeTimer};
 use crate::time::{Moment, WaitPolicy};
 
@@ -55,6 +57,7 @@ struct Monitor<'a> {
     script: Option<&'a Script>,
     lock: LockHandle<'a>,
     job: Option<JobHandle<'a>>,
+    spared: Spared,
     control: Option<ControlSocket>,
 
     report: RunReport,
@@ -118,6 +121,7 @@ impl<'a> Monitor<'a> {
             },
             lock,
             job: None,
+            spared: Spared::default(),
             control: None,
             report: RunReport::new(plan.subject(), systemd),
             notify_relay: NotifyRelay::from_environment(),
@@ -269,6 +273,8 @@ impl<'a> Monitor<'a> {
         }
         if let LockEvent::Reclaimed { .. } = event {
             self.publish_lock();
+            self.find_server();
+            self.publish_spared();
         }
         if let LockEvent::Waiting(Progress {
             position,
@@ -289,6 +295,25 @@ impl<'a> Monitor<'a> {
     fn publish_lock(&mut self) {
         if let (Some(info), Some(control)) = (self.lock_info(), &mut self.control) {
             control.publish(info);
+        }
+    }
+
+    /// It has to be found before the job can stop it.
+    fn find_server(&mut self) {
+        if let Some(grant) = self.lock.grant() {
+            let found = OwnServer::find(grant.info.keys[0].backend, grant.server_port);
+            self.spared.server = found.or(self.spared.server);
+        }
+    }
+
+    fn publish_spared(&mut self) {
+        if let Some(job) = &mut self.job {
+            job.spare(self.spared);
+        }
+        if let Some(parent) = self.parent
+            && self.spared != Spared::default()
+        {
+            parent.send(ToParent::Spare(self.spared));
         }
     }
 
@@ -439,12 +464,18 @@ impl<'a> Monitor<'a> {
             entry.job_started();
         }
         self.report.command_starts();
+        self.find_server();
         let began_at = Moment::now();
         match &plan.work {
             Work::Script(script) => {
                 self.job = Some(JobHandle::follow(script, self.switch)?);
                 if let Some(parent) = &self.parent {
                     parent.send(ToParent::Holding);
+                }
+                if let Some(socket) = self.lock.socket() {
+                    let until = self.machine.lock_deadline();
+                    self.spared.tunnel =
+                        tunnel::find(script.process.pid, socket, self.spared, until);
                 }
             }
             Work::Command(command) => {
@@ -464,6 +495,7 @@ impl<'a> Monitor<'a> {
                 )?);
             }
         }
+        self.publish_spared();
         if let Some(job) = &mut self.job {
             job.watch_sockets(plan.login.settings.ports(), began_at);
         }
@@ -481,7 +513,7 @@ impl<'a> Monitor<'a> {
     }
 
     fn end_run(&mut self, outcome: Outcome, last: bool) {
-        let had_job = self.job.take().is_some();
+        let had_job = self.job.take().map(JobHandle::finish).is_some();
         if (last || had_job)
             && let Some(entry) = self.log_entry.take()
         {

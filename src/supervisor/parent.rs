@@ -16,12 +16,13 @@ use super::plan::{Plan, Work};
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::process::{CommandTree, Unrelated};
 use crate::job::signals::{Origin, Signals, TERMINATING};
+use crate::job::spared::Spared;
 use crate::job::tree::Tree;
 use crate::lock::postgres::orphaned;
 use crate::outcome::{Failure, Outcome};
 use crate::report::{self, messages};
 use crate::script::follow::{self, Stderr};
-use crate::sessions::sockets::reader::Root;
+use crate::sessions::sockets::reader::{Reader, Root};
 use crate::sessions::sockets::watch::SocketWatch;
 use crate::sys::{self, Process, SingleThreaded};
 use crate::time::Moment;
@@ -39,6 +40,7 @@ impl Parent<'_> {
         let mut signals = Signals::catch_all().context("cannot catch signals")?;
 
         let mut detached = None;
+        let mut spared = Spared::default();
         let mut fork_failure = Ok(());
         loop {
             let ready = sys::wait_readable(
@@ -68,6 +70,7 @@ impl Parent<'_> {
                     }
                 },
                 Some(ToParent::Sync) => self.channel.send(ToMonitor::InSync),
+                Some(ToParent::Spare(latest)) => spared = latest,
                 None => break,
             }
         }
@@ -75,7 +78,7 @@ impl Parent<'_> {
         // between could miss them.
         let _ = waitpid(self.monitor, None);
         single_threaded.allow_threads();
-        Ok(self.clean_up(detached, &mut signals))
+        Ok(self.clean_up(detached, spared, &mut signals))
     }
 
     fn relay(&self, signals: &mut Signals) {
@@ -93,24 +96,34 @@ impl Parent<'_> {
 
     /// The dead-man switch keeps the connection open, but nobody sends heartbeats, and the lease
     /// may have almost run out. So there is no time for TERM.
-    fn clean_up(self, detached: Option<Stderr>, signals: &mut Signals) -> ExitStatus {
+    fn clean_up(
+        self,
+        detached: Option<Stderr>,
+        spared: Spared,
+        signals: &mut Signals,
+    ) -> ExitStatus {
         let (mut tree, root): (Box<dyn Tree>, _) = match (&self.plan.work, detached) {
             (Work::Script(script), Some(stderr)) => {
                 script.borrow_stderr(stderr);
-                (Box::new(script.tree([].into_iter())), script.socket_root())
+                (
+                    Box::new(script.tree(spared, [].into_iter())),
+                    script.socket_root(),
+                )
             }
             _ => {
-                let spared = self.unrelated.pids();
-                let job = CommandTree::orphaned(self.switch.target(), self.unrelated);
-                (Box::new(job), Some(Root::Children { spared }))
+                let unrelated = self.unrelated.pids();
+                let mut job = CommandTree::orphaned(self.switch.target(), self.unrelated);
+                job.spared = spared;
+                (Box::new(job), Some(Root::Children { unrelated }))
             }
         };
         // A frozen job does no more than a dead one, and its sockets can still be read.
         tree.freeze(None);
         let request = &self.plan.request;
         let began_at = Moment(Process::find(Pid::this()).started);
+        let ports = self.plan.login.settings.ports();
         let mut sockets =
-            root.map(|root| SocketWatch::new(root, self.plan.login.settings.ports(), began_at));
+            root.map(|root| SocketWatch::new(Reader::new(root, spared, ports), began_at));
         if let Some(sockets) = &mut sockets {
             sockets.read_now(Moment::after(READ_BEFORE_SIGNAL));
         }
@@ -143,6 +156,7 @@ impl Parent<'_> {
             &|notice| messages::show(&subject, &notice),
         );
         self.switch.drop_connections();
+        spared.end_tunnel();
         self.plan.log(None, outcome);
         (self.plan.status_of)(outcome)
     }

@@ -37,6 +37,13 @@ pub struct TcpSocket {
     pub state: TcpState,
 }
 
+impl TcpSocket {
+    pub fn listens_at(&self, address: SocketAddr) -> bool {
+        let has_address = self.local.ip().is_unspecified() || self.local.ip() == address.ip();
+        self.peer.port() == 0 && self.local.port() == address.port() && has_address
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TcpState {
     Established,

@@ -192,6 +192,7 @@ fn borrowed<'a>(waiter: &Waiter<'a>, mut attempt: Attempt<'a>) -> Result<Round<'
     let grant = Box::new(Grant {
         location: attempt.server.info().location.clone(),
         database: attempt.server.info().database.clone(),
+        server_port: attempt.server.info().port,
         info: attempt.lock_info(&attempt.set, token),
         own: None,
         outer_streams: attempt.borrowed.streams,

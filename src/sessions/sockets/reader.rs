@@ -8,6 +8,7 @@ use nix::unistd::Pid;
 
 use super::exchange::ExchangeHistory;
 use super::found::{Sockets, WatchedSocket};
+use crate::job::spared::Spared;
 use crate::job::tree::Children;
 use crate::sessions::evidence::{JobSocket, SocketAddress, Traffic};
 use crate::sys::{self, Process, SocketDiagnostics, TcpInfo, TcpSocket};
@@ -26,13 +27,14 @@ const FIRST_FREE_PORT: u16 = 1024;
 pub enum Root {
     /// Everything under this process, apart from these children.
     Children {
-        spared: Vec<Pid>,
+        unrelated: Vec<Pid>,
     },
     Script(Pid),
 }
 
 pub struct Reader {
     root: Root,
+    spared: Spared,
     ports: Vec<u16>,
     last_read_at: Option<Moment>,
     /// The job's other open sockets, so that the kernel's tables are read only for new ones.
@@ -58,10 +60,12 @@ struct Client {
 }
 
 impl Reader {
-    pub fn new(root: Root, mut ports: Vec<u16>) -> Self {
+    /// `ports` are where pglock itself finds PostgreSQL.
+    pub fn new(root: Root, spared: Spared, mut ports: Vec<u16>) -> Self {
         ports.extend(USUAL_PORTS);
         Self {
             root,
+            spared,
             ports,
             last_read_at: None,
             others: HashMap::new(),
@@ -132,12 +136,12 @@ impl Reader {
 
     /// Each socket with a process that has it, and whether every process could be read.
     fn open_sockets(&self) -> (HashMap<u64, Pid>, bool) {
-        let children = Children::new();
+        let children = Children::without(self.spared);
         let mut pids = match &self.root {
-            Root::Children { spared } => children
+            Root::Children { unrelated } => children
                 .of(Pid::this())
                 .into_iter()
-                .filter(|pid| !spared.contains(pid))
+                .filter(|pid| !unrelated.contains(pid))
                 .collect(),
             Root::Script(pid) => vec![*pid],
         };

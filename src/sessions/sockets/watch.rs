@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::found::{DeadSockets, Sockets};
-use super::reader::{Reader, Root};
+use super::reader::Reader;
 use crate::sys;
 use crate::time::{Moment, thread_time};
 
@@ -36,9 +36,9 @@ enum WatchState {
 }
 
 impl SocketWatch {
-    /// `ports` are where pglock itself finds PostgreSQL. The job began no earlier than `began_at`.
-    pub fn new(root: Root, ports: Vec<u16>, began_at: Moment) -> Self {
-        let due = WatchState::Due(Moment::after(PERIODS[0]), Reader::new(root, ports));
+    /// The job began no earlier than `began_at`.
+    pub fn new(reader: Reader, began_at: Moment) -> Self {
+        let due = WatchState::Due(Moment::after(PERIODS[0]), reader);
         Self {
             state: due,
             seen: Arc::default(),
