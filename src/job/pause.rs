@@ -76,6 +76,8 @@ pub struct Stopped {
     group: Option<Pid>,
     /// A script's ancestors that were running. `sudo` and `su` stop themselves when it stops.
     ancestors: Vec<Process>,
+    /// Those that have to run in spite of the pause, for now.
+    awaited: HashSet<Pid>,
 }
 
 impl Stopped {
@@ -132,7 +134,8 @@ impl Stopped {
     /// One that is stopped already is left to whoever stopped it.
     fn stop_if_running(&mut self, pid: Pid) -> bool {
         let process = Process::find(pid);
-        if process.stopped || process.ended || is_holding_pglock(pid) {
+        if process.stopped || process.ended || self.awaited.contains(&pid) || is_holding_pglock(pid)
+        {
             return false;
         }
         let is_sent = kill(pid, Signal::SIGSTOP).is_ok();
@@ -140,6 +143,16 @@ impl Stopped {
             self.add(process);
         }
         is_sent
+    }
+
+    /// Lets these run, in place of those that were let run before.
+    pub fn let_run(&mut self, awaited: HashSet<Pid>) {
+        for process in &self.processes {
+            if awaited.contains(&process.pid) && process.is_stopped() {
+                sys::kill(process.pid, SIGCONT);
+            }
+        }
+        self.awaited = awaited;
     }
 
     /// For a job whose processes cannot be read.

@@ -66,6 +66,11 @@ impl Process {
         (self.pid, self.started) == (other.pid, other.started)
     }
 
+    /// Whether it is stopped now.
+    pub fn is_stopped(self) -> bool {
+        sys::process(self.pid).is_some_and(|now| now.is(self) && now.stopped)
+    }
+
     /// A process that /proc does not show counts as running for as long as its pid is in use.
     pub fn is_running(self) -> bool {
         match sys::process(self.pid) {

@@ -21,7 +21,7 @@ const SOCKET_DIRECTORIES: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 
 pub struct Settings {
     pub(super) hosts: Vec<Host>,
-    pub(super) user: String,
+    pub user: String,
     pub dbname: String,
     /// With `--lock-db`, the database that the other settings name. Its password comes first.
     pub(super) job_dbname: Option<String>,

@@ -25,7 +25,7 @@ use crate::sys::{self, TCP_KEEPALIVE_IDLE};
 /// Only a wait inside the server's own queue is ever quiet for this long.
 const KEEPALIVE_IDLE_SECONDS: i32 = 120;
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Address {
     /// The socket's file.
     Unix(PathBuf),

@@ -1,5 +1,6 @@
 //! The job as the monitor handles it: a command's tree, or the script that `--hold` follows.
 
+use std::collections::HashSet;
 use std::env;
 use std::io::ErrorKind;
 use std::process::ExitStatus;
@@ -10,13 +11,15 @@ use libc::{SIGCONT, SIGSTOP};
 use nix::unistd::{Pid, setpgid, setsid};
 
 use super::plan::{CommandLine, Plan};
+use super::shutdown_watch::ShutdownWatch;
+use crate::db::redial::Login;
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::missing;
 use crate::job::pause::{Pause, Stopped};
 use crate::job::process::{CommandTree, ProcessGroupPolicy};
 use crate::job::signals::Inherited;
 use crate::job::spared::Spared;
-use crate::job::tree::{StopSignal, Tree};
+use crate::job::tree::{Children, StopSignal, Tree};
 use crate::nest::info::LockInfo;
 use crate::outcome::Failure;
 use crate::report::{self, systemd};
@@ -40,6 +43,7 @@ pub struct JobHandle<'a> {
     /// it.
     unsent: Option<(StopSignal, Duration)>,
     pause: Option<Pause>,
+    shutdown_watch: Option<ShutdownWatch>,
     spared: Spared,
     /// Every CONT goes through this, since another pglock may have paused the same processes.
     stopped: Stopped,
@@ -155,6 +159,7 @@ impl<'a> JobHandle<'a> {
             sockets: None,
             unsent: None,
             pause: None,
+            shutdown_watch: None,
             spared: Spared::default(),
             stopped: Stopped::default(),
             nested: Vec::new(),
@@ -195,7 +200,7 @@ impl<'a> JobHandle<'a> {
     pub fn poll(&mut self, kill_deadline: Option<Moment>) -> Changes {
         let until = if self.was_killed { None } else { kill_deadline };
         match &self.pause {
-            Some(pause) if pause.may_repeat() => self.pause(until),
+            Some(pause) if pause.may_repeat() => self.keep_paused(until),
             Some(_) => {}
             None => self.continue_unless_paused(kill_deadline),
         }
@@ -223,11 +228,27 @@ impl<'a> JobHandle<'a> {
             .min()
     }
 
-    pub fn pause(&mut self, until: Option<Moment>) {
-        let covered = match &self.processes {
+    pub fn pause(&mut self, login: &Arc<Login>, server_port: u16, until: Option<Moment>) {
+        self.keep_paused(until);
+        // Another pglock may have been quicker to stop some of them.
+        let mut paused = vec![self.covered()];
+        Children::without(self.spared).walk(&[self.covered()], until, |pid| paused.push(pid));
+        paused.retain(|&pid| pid != Pid::this());
+        self.shutdown_watch = Some(ShutdownWatch::start(paused, login, server_port));
+    }
+
+    /// The process whose descendants are the job.
+    fn covered(&self) -> Pid {
+        match &self.processes {
             Processes::Command(_) => Pid::this(),
             Processes::Script { script, .. } => script.process.pid,
-        };
+        }
+    }
+
+    fn keep_paused(&mut self, until: Option<Moment>) {
+        let awaited = self.shutdown_watch.as_ref().map(ShutdownWatch::awaited);
+        self.stopped.let_run(awaited.unwrap_or_default());
+        let covered = self.covered();
         let pause = self.pause.get_or_insert_with(|| Pause::new(covered));
         pause.enforce(|| match &mut self.processes {
             Processes::Command(job) => job.pause(&mut self.stopped, until),
@@ -241,6 +262,8 @@ impl<'a> JobHandle<'a> {
 
     pub fn resume(&mut self, kill_deadline: Option<Moment>) {
         self.pause = None;
+        self.shutdown_watch = None;
+        self.stopped.let_run(HashSet::new());
         self.continue_unless_paused(kill_deadline);
     }
 

@@ -11,6 +11,7 @@ mod monitor;
 mod notify_relay;
 mod parent;
 mod plan;
+mod shutdown_watch;
 
 use std::process::ExitStatus;
 use std::time::Duration;

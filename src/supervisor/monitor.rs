@@ -363,7 +363,8 @@ impl<'a> Monitor<'a> {
                 job.stop(self.plan.stop_signal(), kill_deadline);
             }
             (Action::Pause, Some(job)) => {
-                job.pause(kill_deadline);
+                let server_port = self.lock.grant().map_or(0, |grant| grant.server_port);
+                job.pause(&self.plan.login, server_port, kill_deadline);
                 self.report.job_paused(true);
             }
             (Action::Resume, Some(job)) => {
