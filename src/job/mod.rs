@@ -4,6 +4,7 @@
 
 pub mod dead_man_switch;
 pub mod missing;
+pub mod monitor_name;
 pub mod pause;
 mod pause_flag;
 pub mod process;

@@ -10,6 +10,7 @@ use libc::{SIGCONT, SIGSTOP};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpgid};
 
+use super::monitor_name::is_monitor;
 use super::pause_flag::{self, PauseFlag};
 use super::spared::Spared;
 use super::tree::{self, Children};
@@ -251,7 +252,7 @@ fn await_stop(pid: Pid, deadline: Moment) {
 /// A nested pglock has heartbeats to send. It leads a process group from the start of its job, and
 /// one that is still waiting is stopped like any other process.
 fn is_holding_pglock(pid: Pid) -> bool {
-    getpgid(Some(pid)) == Ok(pid) && sys::process_name(pid).is_some_and(|name| name == "pglock")
+    getpgid(Some(pid)) == Ok(pid) && is_monitor(pid)
 }
 
 /// `known` has the answers for the ancestors that have been asked about.

@@ -47,6 +47,7 @@ pub fn run(plan: &Plan, single_threaded: SingleThreaded) -> Result<ExitStatus> {
         return parent.run(single_threaded);
     }
     drop(to_monitor);
+    job::monitor_name::take();
     single_threaded.allow_threads();
     let outcome = monitor::run(plan, &to_parent, &switch, inherited);
     report::flush(Duration::from_secs(2));

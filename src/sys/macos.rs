@@ -191,6 +191,12 @@ pub fn process_name(pid: Pid) -> Option<String> {
     )
 }
 
+pub fn set_process_name(_name: &CStr) {}
+
+pub fn thread_names(_pid: Pid) -> Vec<String> {
+    Vec::new()
+}
+
 pub fn process_sockets(_pid: Pid) -> Option<Vec<u64>> {
     None
 }

@@ -11,6 +11,7 @@ use std::sync::mpsc::TryRecvError;
 use super::channel::{self, Channel};
 use super::environment::RealEnvironment;
 use crate::db::redial::Login;
+use crate::job::monitor_name::WORKER_THREAD;
 use crate::lock::messages::{LockEvent, Order, OwnLock};
 use crate::lock::worker::Worker;
 use crate::request::Request;
@@ -56,7 +57,7 @@ impl WorkerThread {
             channel.sender.send(order);
         }
         let (request, login) = (Arc::clone(request), Arc::clone(login));
-        sys::spawn_thread("lock", move || {
+        sys::spawn_thread(WORKER_THREAD, move || {
             let environment = RealEnvironment::new(&request, &login, workers_channel);
             body(&Worker::new(&request, &environment));
         })?;

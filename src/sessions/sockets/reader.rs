@@ -8,6 +8,7 @@ use nix::unistd::Pid;
 
 use super::exchange::ExchangeHistory;
 use super::found::{Sockets, WatchedSocket};
+use crate::job::monitor_name::is_monitor;
 use crate::job::spared::Spared;
 use crate::job::tree::Children;
 use crate::sessions::evidence::{JobSocket, SocketAddress, Traffic};
@@ -55,6 +56,7 @@ enum OtherSocket {
 /// What a process shows of being a client of PostgreSQL.
 struct Client {
     name: String,
+    is_pglock: bool,
     /// The numbers in `PGPORT` and in PostgreSQL's URLs.
     ports: Vec<u16>,
 }
@@ -171,7 +173,7 @@ impl Reader {
             let client = clients.entry(pid).or_insert_with(|| Client::read(pid));
             // Neither a nested pglock's connection nor one that pglock's caller left open is the
             // job's.
-            let found = if client.name == "pglock" || inherited.contains(&inode) {
+            let found = if client.is_pglock || inherited.contains(&inode) {
                 Err(OtherSocket::Irrelevant)
             } else if let Some((unix, socket)) =
                 unix.as_ref().and_then(|it| Some((it, it.get(&inode)?)))
@@ -286,6 +288,7 @@ impl Client {
             .flat_map(|word| word.split(|c: char| !c.is_ascii_digit()));
         Self {
             name: sys::process_name(pid).unwrap_or_default(),
+            is_pglock: is_monitor(pid),
             ports: numbers.filter_map(|number| number.parse().ok()).collect(),
         }
     }

@@ -4,6 +4,7 @@ mod proc;
 mod socket_tables;
 mod sockets;
 
+use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::time::Duration;
 
@@ -45,6 +46,11 @@ pub fn use_built_in_name_services() {
 /// Makes orphaned descendants our children, so that none can slip out of the tree.
 pub fn become_subreaper() -> nix::Result<()> {
     nix::sys::prctl::set_child_subreaper(true)
+}
+
+/// Names the calling thread, and with the main thread the process.
+pub fn set_process_name(name: &CStr) {
+    let _ = nix::sys::prctl::set_name(name);
 }
 
 /// The signals that only this system has and that daemons use.

@@ -83,6 +83,14 @@ pub fn process_name(pid: Pid) -> Option<String> {
     )
 }
 
+/// The name of each of the process's threads. There are none if they cannot be read.
+pub fn thread_names(pid: Pid) -> Vec<String> {
+    let threads = process_file(pid, "task").and_then(numbers_in);
+    let name = |thread| process_text(pid, &format!("task/{thread}/comm"));
+    let names = threads.into_iter().flatten().filter_map(name);
+    names.map(|name| name.trim_end().to_owned()).collect()
+}
+
 /// The inodes of the sockets that the process has open, unless we may not see them.
 pub fn process_sockets(pid: Pid) -> Option<Vec<u64>> {
     let (directory, mut inodes) = (process_file(pid, "fd")?, Vec::new());
