@@ -24,6 +24,9 @@ const MAX_ROUNDS: usize = 20;
 /// `fg` continues a job, and no process can prevent that. So STOP is repeated this often.
 const REPEAT_PERIOD: Duration = Duration::from_millis(20);
 
+/// How long a process that has been continued is watched for stopping itself again.
+const SETTLING_TIME: Duration = Duration::from_secs(1);
+
 /// A pause that is in force.
 pub struct Pause {
     covered: Pid,
@@ -75,8 +78,11 @@ pub struct Stopped {
     pids: HashSet<Pid>,
     /// A process group that has had STOP as a whole.
     group: Option<Pid>,
-    /// A script's ancestors that were running. `sudo` and `su` stop themselves when it stops.
+    /// The ancestors of a script that had to be stopped before it. Parents come first.
     ancestors: Vec<Process>,
+    /// The parents among those that have been continued, and when each was. script(1) still finds
+    /// the SIGCHLD of its child's stop, and then stops itself.
+    continued: Vec<(Process, Moment)>,
     /// Those that have to run in spite of the pause, for now.
     awaited: HashSet<Pid>,
 }
@@ -90,6 +96,11 @@ impl Stopped {
         waiting: Option<Pid>,
         until: Option<Moment>,
     ) {
+        for (process, _) in std::mem::take(&mut self.continued) {
+            if process.is_stopped() {
+                self.add(process);
+            }
+        }
         // A process can fork just as it gets STOP.
         for _ in 0..MAX_ROUNDS {
             let before = self.processes.len();
@@ -173,12 +184,20 @@ impl Stopped {
         self.group = group.or(self.group);
     }
 
-    pub fn note_ancestors(&mut self, script: Process) {
-        if self.ancestors.is_empty() {
-            self.ancestors = tree::ancestry(script.parent)
-                .filter(|it| !it.stopped)
-                .collect();
+    /// Stops each in turn, once. tmux continues a shell that stops, and would do so every time.
+    pub fn stop_ancestors(&mut self, ancestors: &[Process], until: Option<Moment>) {
+        for &ancestor in ancestors {
+            let is_new = !self.ancestors.iter().any(|it| it.is(ancestor));
+            if is_new && !ancestor.stopped && kill(ancestor.pid, Signal::SIGSTOP).is_ok() {
+                self.ancestors.push(ancestor);
+                await_stop(ancestor.pid, Moment::after(STOP_TIMEOUT).capped(until));
+            }
         }
+    }
+
+    /// Whether this process is stopped, or has had STOP and stays so.
+    pub fn keeps_stopped(&self, pid: Pid) -> bool {
+        !self.awaited.contains(&pid) && (self.pids.contains(&pid) || Process::find(pid).stopped)
     }
 
     fn add(&mut self, process: Process) {
@@ -196,18 +215,37 @@ impl Stopped {
 
     /// When to call [`Self::resume`] again.
     pub fn due(&self) -> Option<Moment> {
-        (!self.processes.is_empty()).then(|| Moment::after(REPEAT_PERIOD))
+        let is_done =
+            self.processes.is_empty() && self.ancestors.is_empty() && self.continued.is_empty();
+        (!is_done).then(|| Moment::after(REPEAT_PERIOD))
     }
 
     /// Continues the processes, apart from those that another pglock keeps paused.
     pub fn resume(&mut self) {
         let mut known = HashMap::new();
-        self.resume_unless(|process| {
+        let mut must_wait = |process: Process| {
             is_paused_by_another(process, &mut known) && !is_holding_pglock(process.pid)
-        });
+        };
+        self.continued
+            .retain(|(_, since)| since.elapsed() < SETTLING_TIME);
+        let mut is_settled = self.processes.is_empty();
+        for &(process, since) in &self.continued {
+            is_settled &= since.elapsed() >= REPEAT_PERIOD;
+            if process.is_stopped() && !must_wait(process) {
+                sys::kill(process.pid, SIGCONT);
+                is_settled = false;
+            }
+        }
+        self.resume_unless(must_wait);
+        // An ancestor must find its child running.
+        if is_settled && let Some(ancestor) = self.ancestors.pop() {
+            continue_if_stopped(ancestor);
+            self.continued.push((ancestor, Moment::now()));
+        }
     }
 
     fn resume_unless(&mut self, mut must_wait: impl FnMut(Process) -> bool) {
+        let parents: HashSet<Pid> = self.processes.iter().map(|it| it.parent).collect();
         let mut waiting = Vec::new();
         for process in std::mem::take(&mut self.processes).into_iter().rev() {
             if !process.is_running() {
@@ -215,23 +253,20 @@ impl Stopped {
             }
             if must_wait(process) {
                 waiting.push(process);
-            } else {
-                sys::kill(process.pid, SIGCONT);
+                continue;
+            }
+            sys::kill(process.pid, SIGCONT);
+            if parents.contains(&process.pid) {
+                self.continued.push((process, Moment::now()));
             }
         }
         waiting.reverse();
         self.pids = waiting.iter().map(|process| process.pid).collect();
         self.processes = waiting;
-        if !self.processes.is_empty() {
-            return;
-        }
-        if let Some(group) = self.group.take() {
+        if self.processes.is_empty()
+            && let Some(group) = self.group.take()
+        {
             sys::kill(Pid::from_raw(-group.as_raw()), SIGCONT);
-        }
-        for ancestor in std::mem::take(&mut self.ancestors) {
-            if sys::process(ancestor.pid).is_some_and(|now| now.is(ancestor) && now.stopped) {
-                sys::kill(ancestor.pid, SIGCONT);
-            }
         }
     }
 }
@@ -240,6 +275,15 @@ impl Drop for Stopped {
     /// Nobody else would continue them. A pglock that keeps them paused stops them again.
     fn drop(&mut self) {
         self.resume_unless(|_| false);
+        while let Some(ancestor) = self.ancestors.pop() {
+            continue_if_stopped(ancestor);
+        }
+    }
+}
+
+pub fn continue_if_stopped(process: Process) {
+    if process.is_stopped() {
+        sys::kill(process.pid, SIGCONT);
     }
 }
 

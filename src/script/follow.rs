@@ -98,31 +98,45 @@ impl Script {
         }
         let script = self.process.pid;
         let roots = [&[script], nested].concat();
-        // A script that is waiting for a stopped command does nothing either. Its parent would take
-        // a stop of the script for Ctrl-Z.
-        if self.parent_acts_on_a_stop() && self.is_waiting_for_a_command(until) {
+        let ancestors = self.ancestors_that_act_on_a_stop();
+        // A script that is waiting for a stopped command does nothing either, and then nobody
+        // above it need be stopped.
+        if !ancestors.is_empty() && self.is_waiting_for_a_command(until) {
             stopped.stop_tree(&roots, spared, Some(script), until);
-            if self.is_waiting_for_a_command(until) {
+            let commands = Children::without(spared).of(script);
+            let is_stuck =
+                !commands.is_empty() && commands.iter().all(|&it| stopped.keeps_stopped(it));
+            if is_stuck && self.is_waiting_for_a_command(until) {
                 return;
             }
         }
-        if self.parent_acts_on_a_stop() {
-            stopped.note_ancestors(self.process);
+        if !Process::find(script).stopped {
+            stopped.stop_ancestors(&ancestors, until);
         }
         stopped.stop_tree(&roots, spared, None, until);
     }
 
-    fn parent_acts_on_a_stop(&self) -> bool {
-        let (script, parent) = (Some(self.process.pid), Some(self.process.parent));
-        let has_job_control =
-            getsid(script) == getsid(parent) && getpgid(script) != getpgid(parent);
-        let name = sys::process_name(self.process.parent).unwrap_or_default();
-        has_job_control || ["runuser", "su", "sudo"].contains(&name.as_str())
+    /// Its parent if that would take its stop for Ctrl-Z, and so on up. The topmost comes first.
+    pub fn ancestors_that_act_on_a_stop(&self) -> Vec<Process> {
+        let mut ancestors = Vec::new();
+        let mut child = self.process.pid;
+        for parent in tree::ancestry(child).skip(1) {
+            if !acts_on_a_stop(parent.pid, child) {
+                break;
+            }
+            ancestors.insert(0, parent);
+            child = parent.pid;
+        }
+        ancestors
     }
 
-    /// With job control of its own, the script would go on to its next command when this one stops.
+    /// Whether that is all that it does. With job control of its own, the script would go on to its
+    /// next command when this one stops.
     fn is_waiting_for_a_command(&self, until: Option<Moment>) -> bool {
         let script = self.process.pid;
+        if sys::thread_names(script).len() != 1 {
+            return false;
+        }
         let commands = Children::new().of(script);
         if commands
             .iter()
@@ -149,6 +163,18 @@ impl Script {
     pub fn socket_root(&self) -> Option<Root> {
         (!self.interactive).then_some(Root::Script(self.process.pid))
     }
+}
+
+fn acts_on_a_stop(parent: Pid, child: Pid) -> bool {
+    let name = sys::process_name(parent).unwrap_or_default();
+    if ["runuser", "script", "su", "sudo"].contains(&name.as_str()) {
+        return true;
+    }
+    let has_job_control = getsid(Some(child)) == getsid(Some(parent))
+        && getpgid(Some(child)) != getpgid(Some(parent));
+    let is_shell = || sys::arguments(parent).is_some_and(|it| shell_input(&it).is_some());
+    // A shell at its prompt only reports the stop of a background job.
+    has_job_control && is_shell() && !sys::is_in_foreground(parent)
 }
 
 /// Our parent, or the first process above the wrappers that end with us, such as timeout(1).

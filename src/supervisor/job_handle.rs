@@ -298,6 +298,10 @@ impl<'a> JobHandle<'a> {
 
     pub fn stop(&mut self, signal: StopSignal, kill_deadline: Option<Moment>) {
         let began = Moment::now();
+        // The script's parent must not take the freeze for Ctrl-Z either.
+        if let Processes::Script { script, .. } = &self.processes {
+            script.pause(&[], self.spared, &mut self.stopped, kill_deadline);
+        }
         self.tree().freeze(kill_deadline);
         self.unsent = Some((signal, 3 * began.elapsed()));
         self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(kill_deadline));

@@ -14,6 +14,7 @@ use super::channel::{ParentsEnd, ToMonitor, ToParent};
 use super::job_handle::{READ_BEFORE_SIGNAL, dead_sockets};
 use super::plan::{Plan, Work};
 use crate::job::dead_man_switch::DeadManSwitch;
+use crate::job::pause::continue_if_stopped;
 use crate::job::process::{CommandTree, Unrelated};
 use crate::job::signals::{Origin, Signals, TERMINATING};
 use crate::job::spared::Spared;
@@ -102,9 +103,11 @@ impl Parent<'_> {
         spared: Spared,
         signals: &mut Signals,
     ) -> ExitStatus {
+        let mut ancestors = Vec::new();
         let (mut tree, root): (Box<dyn Tree>, _) = match (&self.plan.work, detached) {
             (Work::Script(script), Some(stderr)) => {
                 script.borrow_stderr(stderr);
+                ancestors = script.ancestors_that_act_on_a_stop();
                 (
                     Box::new(script.tree(spared, [].into_iter())),
                     script.socket_root(),
@@ -132,6 +135,10 @@ impl Parent<'_> {
             tree.kill();
             std::thread::sleep(pause);
             pause = (pause * 2).min(Duration::from_secs(1));
+        }
+        // The monitor may have stopped them for a pause.
+        for ancestor in ancestors.into_iter().rev() {
+            continue_if_stopped(ancestor);
         }
         report::error(match detached {
             Some(_) => "pglock's monitor process was killed, so the script has lost its lock",

@@ -110,6 +110,10 @@ pub fn process(pid: Pid) -> Option<Process> {
     })
 }
 
+pub fn is_in_foreground(pid: Pid) -> bool {
+    bsd_info(pid).is_some_and(|info| info.e_tpgid == info.pbi_pgid)
+}
+
 pub fn processes() -> Option<Vec<Process>> {
     None
 }

@@ -37,6 +37,12 @@ pub fn process(pid: Pid) -> Option<Process> {
     })
 }
 
+/// Whether the process is in its terminal's foreground group.
+pub fn is_in_foreground(pid: Pid) -> bool {
+    let stat = process_file(pid, "stat").and_then(|file| Stat::from_file(file).ok());
+    stat.is_some_and(|stat| stat.tpgid == stat.pgrp)
+}
+
 /// Every process, or `None` where they cannot be listed.
 pub fn processes() -> Option<Vec<Process>> {
     process(Pid::this())?;
