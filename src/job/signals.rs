@@ -18,7 +18,7 @@ use crate::sys::{self, SignalQueue};
 /// These ask the job to end.
 pub const TERMINATING: [i32; 4] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT];
 /// A program that does not catch these ignores them.
-pub const IGNORED_BY_DEFAULT: [i32; 2] = [SIGWINCH, SIGURG];
+pub const IGNORED_BY_DEFAULT: [i32; 3] = [SIGWINCH, SIGURG, SIGCONT];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Received {
@@ -42,15 +42,11 @@ pub enum Recipient {
     Monitor,
 }
 
-/// These only wake the event loop.
-const WAKING: [i32; 2] = [SIGCHLD, SIGCONT];
-
 /// What both processes catch.
 fn common() -> impl Iterator<Item = i32> + Clone {
     TERMINATING
         .into_iter()
-        .chain([SIGUSR1, SIGUSR2])
-        .chain(WAKING)
+        .chain([SIGUSR1, SIGUSR2, SIGCONT, SIGCHLD])
 }
 
 /// The other signals that daemons use. The parent relays them, and the monitor keeps them blocked.
@@ -124,7 +120,7 @@ impl Signals {
         })
     }
 
-    /// The signals meant for the job that have come since the last call.
+    /// The signals that have come since the last call. CHLD only wakes the event loop.
     pub fn take(&mut self) -> Vec<Received> {
         let caught = self
             .delivery
@@ -142,7 +138,7 @@ impl Signals {
         };
         caught
             .chain(queued)
-            .filter(|(number, _)| !WAKING.contains(number))
+            .filter(|(number, _)| *number != SIGCHLD)
             .map(receive)
             .collect()
     }

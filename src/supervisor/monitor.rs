@@ -245,9 +245,13 @@ impl<'a> Monitor<'a> {
     }
 
     fn take_signals(&mut self) {
-        let signals = self.signals.take().into_iter();
-        self.pending
-            .extend(signals.map(|signal| Event::Signal(signal, Recipient::Monitor)));
+        for signal in self.signals.take() {
+            // That is how our timer and the parent wake us.
+            if signal.number != libc::SIGCONT {
+                self.pending
+                    .push_back(Event::Signal(signal, Recipient::Monitor));
+            }
+        }
     }
 
     fn hear_parent(&mut self) {
