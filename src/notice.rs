@@ -63,6 +63,13 @@ pub enum Notice {
         is_confirmed: bool,
         is_stopping: bool,
     },
+    /// A request to end has to wait for the end of the pause.
+    SignalHeld {
+        signal: i32,
+    },
+    KillingPausedJob {
+        signal: i32,
+    },
     Lost(LossReason),
     LostWhileStopping(LossReason),
     LostAfterJob(LossReason),

@@ -63,6 +63,7 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
         | Notice::TakenBy(_)
         | Notice::DatabaseDropped
         | Notice::GivingUpHold { .. }
+        | Notice::KillingPausedJob { .. }
         | Notice::MaxRuntimeReached(_)
         | Notice::SurvivesKill
         | Notice::Cleanup(
@@ -186,6 +187,13 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
             is_confirmed,
             is_stopping,
         } => resumed(subject, *is_confirmed, *is_stopping),
+        Notice::SignalHeld { signal } => format!(
+            "got {}, but the job cannot clean up while it is paused; send it again to kill the job",
+            sys::signal_name(*signal)
+        ),
+        Notice::KillingPausedJob { signal } => {
+            format!("killing the paused job on {}", sys::signal_name(*signal))
+        }
         Notice::Lost(reason) => format!("lost {lock}: {}; {}", why(reason), consequence(subject)),
         Notice::LostWhileStopping(reason) => {
             format!("lost {lock} while stopping the job: {}", why(reason))

@@ -72,7 +72,9 @@ impl World {
     pub fn judge_kill(&mut self, who: usize) {
         let is_revoked = self.struck(who, Fault::revokes).next().is_some();
         self.require(
-            self.contenders[who].job.is_stopping || is_revoked,
+            self.contenders[who].job.is_stopping
+                || is_revoked
+                || self.contenders[who].job.requests_in_pause > 1,
             who,
             "sent KILL and no TERM",
         );

@@ -153,6 +153,7 @@ impl World {
             _ if run != contender.job.run => return,
             _ => false,
         };
+        contender.job.requests_in_pause += u32::from(asks_to_end && contender.job.is_paused);
         contender.was_asked_to_end |= asks_to_end && contender.machine.is_some();
         let is_ctrl_c = matches!(
             event,

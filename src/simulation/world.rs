@@ -112,6 +112,8 @@ pub struct Job {
     /// Whether it ended in a way that lets its descendants and its SQL go on.
     pub may_leave_a_daemon: bool,
     pub interrupts: u32,
+    /// How often it has been asked to end while it was paused.
+    pub requests_in_pause: u32,
     /// The lock as a pglock in the middle of the job borrowed it, at the job's start.
     pub middle_lock: Option<LockInfo>,
 }

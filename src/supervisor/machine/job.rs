@@ -260,7 +260,7 @@ impl Machine {
 
     fn signal_tree(&mut self, now: Moment, mut stopping: Stopping) {
         let is_in_doubt = self.doubt(now).is_some();
-        if is_in_doubt && self.run.evidence == Some(Evidence::Taken) {
+        if self.run.is_hurried || (is_in_doubt && self.run.evidence == Some(Evidence::Taken)) {
             stopping.grace_until = Some(now.capped(stopping.grace_until));
         } else if !is_in_doubt && stopping.grace_until.is_none() {
             self.actions.push(Action::StopTree);
@@ -279,11 +279,11 @@ impl Machine {
                 kill_at.min(now + STOP_POLL)
             };
         } else {
-            self.run.was_killed = true;
+            let killed_at = *self.run.killed_at.get_or_insert(now);
             stopping.grace_until = Some(kill_at);
             // Safeguard: the job gets KILL by the end of its grace, and of the lease.
             self.actions.push(Action::KillTree);
-            let overdue = now.since(kill_at);
+            let overdue = now.since(killed_at);
             stopping.next_poll = now + (overdue / 4).clamp(STOP_POLL, Duration::from_secs(1));
             if overdue >= KILL_WARNING_AFTER && !stopping.warned {
                 stopping.warned = true;

@@ -263,7 +263,7 @@ impl Machine {
     /// successor nothing.
     pub(super) fn end_deadline(&self, now: Moment) -> Moment {
         let earliest = now + SHORTEST_END_TIMEOUT;
-        let is_urgent = self.shutdown.is_some() && !self.run.started;
+        let is_urgent = self.run.is_hurried || (self.shutdown.is_some() && !self.run.started);
         match self.last_ack_sent_at() {
             Some(sent_at) if !is_urgent => {
                 earliest.max(sent_at + self.policy.lock.lease.until_expiry())
@@ -344,6 +344,9 @@ impl Machine {
             was_held,
             has_two_connections,
         };
+        if self.run.is_hurried {
+            self.hurry_release(now);
+        }
     }
 
     pub(super) fn hurry_release(&mut self, now: Moment) {

@@ -70,7 +70,7 @@ impl Machine {
             self.job,
             JobState::Running { .. } | JobState::Exited { .. } | JobState::Stopping(_)
         );
-        is_alive && !self.run.tree_empty && !self.run.was_killed
+        is_alive && !self.run.tree_empty && self.run.killed_at.is_none()
     }
 
     pub(super) fn pause_if_in_doubt(&mut self, now: Moment) {
@@ -79,6 +79,7 @@ impl Machine {
             && !self.run.is_paused
         {
             self.run.is_paused = true;
+            self.run.asked_in_pause_at = None;
             self.actions.push(Action::Pause);
             self.report(Notice::Paused(doubt));
         }

@@ -9,6 +9,7 @@ use libc::{SIGCONT, SIGHUP, SIGKILL, SIGTERM};
 use super::events::{Action, WorkKind};
 use super::state::{JobState, Machine};
 use crate::job::signals::{IGNORED_BY_DEFAULT, Origin, Received, Recipient, TERMINATING};
+use crate::notice::Notice;
 use crate::outcome::Outcome;
 use crate::time::Moment;
 
@@ -19,6 +20,9 @@ impl Machine {
     pub(super) fn on_signal(&mut self, now: Moment, signal: Received, recipient: Recipient) {
         if self.is_duplicate(now, signal.number, recipient) {
             return;
+        }
+        if self.run.is_paused && self.asks_to_end(signal) {
+            self.ask_paused_job_to_end(now, signal.number);
         }
         match self.job {
             JobState::Running { in_sync, .. } if self.policy.work != WorkKind::Script => {
@@ -39,6 +43,23 @@ impl Machine {
                     self.hurry_release(now);
                 }
             }
+        }
+    }
+
+    /// A paused job may not run to clean up, so the only way to end it now is KILL.
+    fn ask_paused_job_to_end(&mut self, now: Moment, signal: i32) {
+        let Some(first_at) = self.run.asked_in_pause_at else {
+            self.run.asked_in_pause_at = Some(now);
+            return self.report(Notice::SignalHeld { signal });
+        };
+        // timeout(1) sends each signal twice.
+        if now.since(first_at) < DUPLICATE_WINDOW || self.run.is_hurried {
+            return;
+        }
+        self.run.is_hurried = true;
+        self.report(Notice::KillingPausedJob { signal });
+        if !matches!(self.job, JobState::Stopping(_)) {
+            self.stop(now, Outcome::Stopped(ExitStatus::from_raw(signal)));
         }
     }
 

@@ -41,7 +41,12 @@ pub(super) struct Run {
     pub(super) is_paused: bool,
     /// The signals for the command, which wait while it is paused.
     pub(super) held_signals: Vec<Action>,
-    pub(super) was_killed: bool,
+    /// When a signal first asked to end during this pause.
+    pub(super) asked_in_pause_at: Option<Moment>,
+    /// A second has done so, and nothing is to be waited for that need not be.
+    pub(super) is_hurried: bool,
+    /// When the job first got KILL.
+    pub(super) killed_at: Option<Moment>,
     pub(super) outcome: Option<Outcome>,
     /// Whether to wait for the lock again afterwards, unless asked to end.
     pub(super) repeat: bool,
