@@ -70,7 +70,12 @@ pub enum Notice {
     KillingPausedJob {
         signal: i32,
     },
-    Lost(LossReason),
+    Lost {
+        reason: LossReason,
+        is_paused: bool,
+    },
+    /// The job has been stopped, and no server has answered since the lock's connection ended.
+    ServerStillDown,
     LostWhileStopping(LossReason),
     LostAfterJob(LossReason),
     /// After a loss, another client got the lock before we could take it back.

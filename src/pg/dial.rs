@@ -21,6 +21,7 @@ use super::tls_stream::Handshake;
 use crate::sys;
 use crate::time::Moment;
 
+const CHECK_THE_HOST: &str = "check the host and port, and that the server is up";
 const STATIC_LOOKUP: &str =
     "; this static build looks only in /etc/hosts and DNS, so list the name there or give hostaddr";
 
@@ -265,10 +266,13 @@ fn advise(error: DbError, password: Option<&[u8]>) -> DbError {
         {
             "a sandbox may forbid this kind of socket, as RestrictAddressFamilies does"
         }
-        _ if error.text.contains("(os error") => {
-            "check the host and port, and that the server is up"
-        }
+        _ if error.text.contains("(os error") => CHECK_THE_HOST,
         _ => return error,
     };
     error.reworded(format_args!("{error}; {advice}"))
+}
+
+/// For a client that has been connected with these very settings.
+pub fn without_host_advice(error: DbError) -> DbError {
+    error.reworded(error.text.replace(&format!("; {CHECK_THE_HOST}"), ""))
 }

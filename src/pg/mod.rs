@@ -21,7 +21,7 @@ mod tls;
 mod tls_stream;
 
 pub use connection::{Connection, Endpoint, Notification, OnStall, Wake};
-pub use dial::{ConnectNotice, Dial};
+pub use dial::{ConnectNotice, Dial, without_host_advice};
 pub use error::{DbError, DbErrorKind, allow_rejection};
 pub use last_answer::last_answer_at;
 pub use password_command::PasswordCommand;

@@ -58,7 +58,7 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
             waiting_again: false,
             ..
         }
-        | Notice::Lost(_)
+        | Notice::Lost { .. }
         | Notice::LostWhileStopping(_)
         | Notice::TakenBy(_)
         | Notice::DatabaseDropped
@@ -80,6 +80,10 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
         | Notice::CommandEnded(_)
         | Notice::Reclaimed { survived: false }
         | Notice::JobStopped
+        | Notice::Resumed {
+            is_confirmed: true,
+            is_stopping: true,
+        }
         | Notice::Cleanup(CleanupNotice::Ended { earlier: false, .. })
         | Notice::Released => Level::Step,
         Notice::Busy { .. } | Notice::AlreadyDone(_) | Notice::AlreadyFailed(_)
@@ -90,7 +94,12 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
         Notice::AlreadyDone(_) if is_periodic => Level::Step,
         Notice::Resumed {
             is_stopping: true, ..
-        } if subject.job == JobKind::InteractiveShell => Level::Step,
+        }
+        | Notice::ServerStillDown
+            if subject.job == JobKind::InteractiveShell =>
+        {
+            Level::Step
+        }
 
         _ => Level::Warning,
     }
@@ -194,7 +203,11 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
         Notice::KillingPausedJob { signal } => {
             format!("killing the paused job on {}", sys::signal_name(*signal))
         }
-        Notice::Lost(reason) => format!("lost {lock}: {}; {}", why(reason), consequence(subject)),
+        Notice::Lost { reason, is_paused } => lost(subject, reason, *is_paused),
+        Notice::ServerStillDown => format!(
+            "the server of {lock} is still down or out of reach; if the job had stopped it, \
+             start it by hand, and give such a job a --survive that outlasts the stop"
+        ),
         Notice::LostWhileStopping(reason) => {
             format!("lost {lock} while stopping the job: {}", why(reason))
         }
@@ -320,6 +333,36 @@ fn loss(lease: &Lease, reason: &LossReason) -> String {
     }
 }
 
+fn lost(subject: &Subject, reason: &LossReason, is_paused: bool) -> String {
+    let next = if is_paused && subject.job != JobKind::InteractiveShell {
+        format!("paused {}, and will stop it", what_is_paused(subject))
+    } else {
+        consequence(subject)
+    };
+    let is_revoked = matches!(reason, LossReason::Disconnected(_) | LossReason::Revoked);
+    let advice = if is_revoked && subject.lease.survive.is_none() {
+        "; --survive would have let it run on"
+    } else {
+        ""
+    };
+    let (lock, why) = (subject.lock(), loss(&subject.lease, reason));
+    match subject.job {
+        JobKind::Command | JobKind::Script => format!("lost {lock}: {why}; {next}{advice}"),
+        JobKind::InteractiveShell => format!("lost {lock}: {why}; {next}"),
+    }
+}
+
+fn what_is_paused(subject: &Subject) -> String {
+    if sys::can_list_processes() {
+        "the job".into()
+    } else {
+        format!(
+            "{} and what could be found of its processes without /proc (others may run on)",
+            subject.program
+        )
+    }
+}
+
 fn consequence(subject: &Subject) -> String {
     match subject.job {
         JobKind::Command => "stopping the job".into(),
@@ -342,7 +385,9 @@ fn paused(subject: &Subject, doubt: Doubt) -> String {
     };
     match subject.job {
         JobKind::InteractiveShell => format!("{why}, so this shell may not hold it"),
-        JobKind::Command | JobKind::Script => format!("paused the job, because {why}"),
+        JobKind::Command | JobKind::Script => {
+            format!("paused {}, because {why}", what_is_paused(subject))
+        }
     }
 }
 
@@ -353,10 +398,10 @@ fn resumed(subject: &Subject, is_confirmed: bool, is_stopping: bool) -> String {
     } else if subject.job == JobKind::InteractiveShell {
         format!("letting go of {lock}")
     } else if is_confirmed {
-        format!("holding {lock}; the job goes on, to clean up and end")
+        format!("holding {lock}, so the job may clean up")
     } else {
         format!(
-            "{lock} is still not confirmed; the job goes on for at most {}, to clean up and end",
+            "{lock} is still not confirmed; the job has {} to clean up",
             brief(subject.lease.kill_after)
         )
     }

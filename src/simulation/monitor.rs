@@ -309,7 +309,7 @@ impl World {
                 is_stopping: false, ..
             } => self.count("jobs that went on"),
             Notice::Reclaimed { survived: true } => self.count("survived outages"),
-            Notice::Lost(_) => self.judge_loss(who),
+            Notice::Lost { .. } => self.judge_loss(who),
             Notice::Cleanup(CleanupNotice::Abandoned) => self.contenders[who].job.has_sql = false,
             _ => {}
         }

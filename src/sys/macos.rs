@@ -114,6 +114,10 @@ pub fn is_in_foreground(pid: Pid) -> bool {
     bsd_info(pid).is_some_and(|info| info.e_tpgid == info.pbi_pgid)
 }
 
+pub fn can_list_processes() -> bool {
+    false
+}
+
 pub fn processes() -> Option<Vec<Process>> {
     None
 }

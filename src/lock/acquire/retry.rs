@@ -7,7 +7,7 @@ use postgres::error::SqlState;
 use super::line::POLL;
 use crate::lock::worker::Worker;
 use crate::notice::Notice;
-use crate::pg::DbError;
+use crate::pg::{DbError, without_host_advice};
 use crate::time::{Moment, WaitPolicy};
 
 const BACKOFF: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(2)];
@@ -111,7 +111,10 @@ impl<'a> Retry<'a> {
     }
 
     /// Returns the error if it is final.
-    pub fn on_error(&mut self, error: DbError) -> Result<NextTry, DbError> {
+    pub fn on_error(&mut self, mut error: DbError) -> Result<NextTry, DbError> {
+        if self.has_connected {
+            error = without_host_advice(error);
+        }
         let (now, options) = (self.worker.now(), &self.worker.request.options);
         let is_full = error.is(&SqlState::TOO_MANY_CONNECTIONS);
         if !self.may_retry(&error, is_full) {

@@ -102,7 +102,7 @@ impl Machine {
 
     fn watch_script(&mut self, now: Moment) {
         if let Some(reason) = self.run.loss.clone() {
-            self.report(Notice::Lost(reason));
+            self.report_loss(reason);
             self.stop(now, Outcome::Lost);
         } else if (self.run.unlock_requested || self.script_ended) && !self.run.nested_clients {
             self.run.outcome = Some(Outcome::Ran(ExitStatus::default()));
@@ -116,7 +116,7 @@ impl Machine {
     /// Stops the job if there is a reason to.
     fn watch_command(&mut self, now: Moment, started_at: Moment) {
         if let Some(reason) = self.run.loss.clone() {
-            self.report(Notice::Lost(reason));
+            self.report_loss(reason);
             self.run.repeat = self.is_leader();
             self.stop(now, Outcome::Lost);
         } else if self.shutdown == Some(libc::SIGKILL) {
@@ -133,6 +133,11 @@ impl Machine {
         {
             self.report(Notice::StillRunning { signal });
         }
+    }
+
+    fn report_loss(&mut self, reason: LossReason) {
+        let is_paused = self.run.is_paused && reason != LossReason::NoAnswer;
+        self.report(Notice::Lost { reason, is_paused });
     }
 
     fn runtime_deadline(&self, started_at: Moment) -> Option<Moment> {
@@ -248,6 +253,9 @@ impl Machine {
             return self.signal_tree(now, stopping);
         }
         self.report(Notice::JobStopped);
+        if let Some(Evidence::ConnectionEndedAt(_)) = self.run.evidence {
+            self.report(Notice::ServerStillDown);
+        }
         let wait = SessionWait {
             last_news_at: now,
             can_only_wait: false,

@@ -81,7 +81,10 @@ impl Machine {
             self.run.is_paused = true;
             self.run.asked_in_pause_at = None;
             self.actions.push(Action::Pause);
-            self.report(Notice::Paused(doubt));
+            // Otherwise the line about the loss tells of the pause.
+            if self.run.loss.is_none() || matches!(self.job, JobState::Stopping(_)) {
+                self.report(Notice::Paused(doubt));
+            }
         }
     }
 

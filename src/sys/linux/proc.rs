@@ -43,9 +43,15 @@ pub fn is_in_foreground(pid: Pid) -> bool {
     stat.is_some_and(|stat| stat.tpgid == stat.pgrp)
 }
 
+pub fn can_list_processes() -> bool {
+    process(Pid::this()).is_some()
+}
+
 /// Every process, or `None` where they cannot be listed.
 pub fn processes() -> Option<Vec<Process>> {
-    process(Pid::this())?;
+    if !can_list_processes() {
+        return None;
+    }
     Some(
         numbers_in("/proc".into())?
             .into_iter()
