@@ -9,6 +9,7 @@ mod advice;
 mod architecture;
 mod arguments;
 mod bystanders;
+mod cancels;
 mod command;
 mod completions;
 mod connecting;

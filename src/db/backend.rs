@@ -2,20 +2,26 @@
 //!
 //! Each round trip starts by asking which backend answers, and whether it is a primary. That also
 //! makes it a query of several statements, which Pgpool-II never sends to a standby.
+//!
+//! An error would undo a transaction's locks and settings, and the lease with them. So those come
+//! before a savepoint, and every other statement after it. Anybody can cause an error, with
+//! `pg_cancel_backend`. After a rejection, the transaction and our locks are as they were.
 
 use std::time::Duration;
 
 use postgres::error::SqlState;
 
 use super::session::SessionSettings;
-use super::sql;
-use crate::key::set::LockSet;
-use crate::pg::{Answer, Connection, DbError, DbErrorKind};
+use super::sql::{self, Held};
+use crate::pg::{Answer, Connection, DbError, DbErrorKind, allow_rejection};
 use crate::time::Moment;
 
 const IDENTITY: &str = "SELECT pg_catalog.pg_backend_pid() AS backend; \
     SELECT pg_catalog.pg_is_in_recovery() AS standby";
 pub const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
+/// No error undoes what came before this.
+pub const KEEP: &str = "SAVEPOINT kept";
+const UNDO: &str = "ROLLBACK TO kept";
 pub const STANDBY: &str =
     "it is a standby, where a lock excludes nobody; connect to the primary or list both hosts";
 
@@ -35,12 +41,14 @@ pub struct Backend {
     pub connected_at: Moment,
     session: SessionSettings,
     in_transaction: bool,
+    /// The locks that belong to the open transaction, and are passed on to any that replaces it.
+    transaction_locks: Vec<Held>,
     /// Until the first round trip's transaction ends, our settings are local to it.
     is_first_transaction: bool,
 }
 
 /// What keeps a backend, and the locks on it, ours.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pinning {
     /// The backend lasts as long as the connection, and needs no transaction.
     Connection,
@@ -48,8 +56,8 @@ pub enum Pinning {
     /// an idle session. So one is kept open, and replaced often, since pg_repack waits for every
     /// older one.
     RenewedTransaction,
-    /// `--xact`: these locks belong to the open transaction, and end with it.
-    Transaction(LockSet),
+    /// `--xact`: no heartbeat replaces the transaction.
+    Transaction,
 }
 
 /// What the first round trip found out.
@@ -101,6 +109,7 @@ impl Backend {
             connected_at: sent_at,
             session,
             in_transaction: true,
+            transaction_locks: Vec::new(),
             is_first_transaction: true,
         }
     }
@@ -129,7 +138,7 @@ impl Backend {
     }
 
     pub fn has_transaction_locks(&self) -> bool {
-        matches!(self.pinning, Pinning::Transaction(_))
+        !self.transaction_locks.is_empty()
     }
 
     /// Runs `sql`, which may be empty, under our own settings. A transaction stays open only if one
@@ -142,23 +151,29 @@ impl Backend {
         }
     }
 
-    /// The same, and leaves a transaction open if a lock would need one.
+    /// The same, and leaves a transaction open if a lock would need one. No later error undoes
+    /// `sql`.
     pub fn query_pinned(&mut self, sql: &str) -> Result<Answer, DbError> {
-        if self.pinning == Pinning::Connection {
-            self.query(sql)
+        if self.pinning == Pinning::Connection && !self.in_transaction {
+            self.commit(sql)
         } else {
-            self.begin(sql)
+            self.keep(sql)
         }
     }
 
-    /// The same, and leaves a transaction open.
-    pub fn begin(&mut self, sql: &str) -> Result<Answer, DbError> {
-        self.run("", sql, None)
+    /// The same, and always leaves a transaction open.
+    pub fn keep(&mut self, sql: &str) -> Result<Answer, DbError> {
+        self.begin(&format!("{sql}; {KEEP}"))
     }
 
-    /// The same, and leaves none open.
+    /// Runs `sql` and leaves a transaction open. A later error may undo it.
+    pub fn begin(&mut self, sql: &str) -> Result<Answer, DbError> {
+        self.run("", sql, Then::StayOpen)
+    }
+
+    /// Runs `sql` and leaves no transaction open, and so no transaction lock.
     pub fn commit(&mut self, sql: &str) -> Result<Answer, DbError> {
-        self.commit_showing("", sql)
+        self.run("", sql, Then::Commit)
     }
 
     pub fn end_transaction(&mut self) -> Result<(), DbError> {
@@ -170,74 +185,78 @@ impl Backend {
 
     /// The same for a holder: it ends the transaction as far as the pinning allows.
     pub fn renew(&mut self, sql: &str) -> Result<Answer, DbError> {
-        self.run_renewing("", sql)
+        self.run("", sql, self.renewal())
     }
 
     /// The same, with a first statement for `pg_stat_activity` to show.
     pub fn renew_showing(&mut self, first: &str) -> Result<Answer, DbError> {
-        self.run_renewing(first, "")
+        self.run(first, "", self.renewal())
     }
 
-    /// For `--xact`: turns these session locks into transaction locks, with no gap.
-    pub fn move_into_transaction(&mut self, set: &LockSet) -> Result<(), DbError> {
-        if !self.has_transaction_locks() {
-            self.begin(&sql::to_transaction_locks(set))?;
-            self.pinning = Pinning::Transaction(set.clone());
+    fn renewal(&self) -> Then {
+        match self.pinning {
+            Pinning::Connection => Then::Commit,
+            Pinning::RenewedTransaction => Then::Chain,
+            Pinning::Transaction => Then::StayOpen,
         }
+    }
+
+    /// For locks that [`Self::keep`] or the first round trip has taken in the transaction.
+    pub fn add_transaction_locks(&mut self, locks: impl IntoIterator<Item = Held>) {
+        self.transaction_locks.extend(locks);
+    }
+
+    /// Turns these session locks into transaction locks, with no gap.
+    pub fn move_into_transaction(&mut self, locks: Vec<Held>) -> Result<(), DbError> {
+        self.begin(&into_transaction(&locks))?;
+        self.transaction_locks = locks;
         Ok(())
     }
 
-    fn run_renewing(&mut self, first: &str, sql: &str) -> Result<Answer, DbError> {
-        match self.pinning {
-            Pinning::Connection => self.commit_showing(first, sql),
-            Pinning::RenewedTransaction if self.in_transaction || !sql.is_empty() => {
-                self.run(first, sql, Some(&self.session.open("COMMIT AND CHAIN", "")))
-            }
-            Pinning::RenewedTransaction | Pinning::Transaction(_) => self.run(first, sql, None),
+    /// Runs `sql` in the open transaction or in a new one.
+    fn run(&mut self, first: &str, sql: &str, then: Then) -> Result<Answer, DbError> {
+        // A backend of our own has our settings already, and needs no transaction for them.
+        let needs_transaction =
+            self.in_transaction || self.is_first_transaction || self.server.pooled;
+        if then == Then::Commit && !needs_transaction {
+            return self.exchange(&[first, IDENTITY, sql]);
         }
+        let mut begin = String::new();
+        if !self.in_transaction {
+            begin = format!("{}; {KEEP}", self.session.open(BEGIN, ""));
+        }
+        let end = match then {
+            Then::StayOpen => String::new(),
+            Then::Commit => format!("{}; COMMIT", self.lasting_settings()),
+            Then::Chain => format!("{}; {}", self.lasting_settings(), self.chain("")),
+        };
+        let answer = self.exchange(&[first, &begin, IDENTITY, sql, &end]);
+        let answer = self.recover_from(answer, then == Then::Chain)?;
+        self.in_transaction = true;
+        self.is_first_transaction &= then == Then::StayOpen;
+        if then == Then::Commit {
+            self.note_no_transaction();
+        }
+        Ok(answer)
     }
 
-    fn commit_showing(&mut self, first: &str, sql: &str) -> Result<Answer, DbError> {
-        // A backend of our own has our settings already, and needs no transaction for them.
-        let answer = if self.in_transaction || self.server.pooled {
-            self.run(first, sql, Some("COMMIT"))?
-        } else {
-            self.exchange(&[first, IDENTITY, sql])?
-        };
-        self.note_no_transaction();
-        Ok(answer)
+    /// Commits, and opens the next transaction with `setup` and the same locks. In between they are
+    /// session locks, which a pooler's rollback would not free. The server never refuses a lock to
+    /// a backend that has it already, whoever else is waiting.
+    fn chain(&self, setup: &str) -> String {
+        let locks = &self.transaction_locks;
+        let commit = format!("{}; COMMIT AND CHAIN; {setup}", sql::retake(locks, false));
+        format!(
+            "{}; {}",
+            self.session.open(&commit, ""),
+            into_transaction(locks)
+        )
     }
 
     fn note_no_transaction(&mut self) {
         self.in_transaction = false;
-        self.is_first_transaction = false;
+        self.transaction_locks.clear();
         self.pinning = self.server.usual_pinning();
-    }
-
-    /// Runs `sql` in the open transaction or in a new one. `commit` is the statements that then end
-    /// it.
-    fn run(&mut self, first: &str, sql: &str, commit: Option<&str>) -> Result<Answer, DbError> {
-        let begin = if self.in_transaction {
-            String::new()
-        } else {
-            self.session.open(BEGIN, "")
-        };
-        let lasting = if commit.is_some() {
-            self.lasting_settings()
-        } else {
-            String::new()
-        };
-        let answer = self.exchange(&[
-            first,
-            &begin,
-            IDENTITY,
-            sql,
-            &lasting,
-            commit.unwrap_or_default(),
-        ])?;
-        self.in_transaction = true;
-        self.is_first_transaction &= commit.is_none();
-        Ok(answer)
     }
 
     /// What has to run before the transaction ends.
@@ -250,7 +269,7 @@ impl Backend {
         }
     }
 
-    /// Sends those of the statements that are not empty. One of them is [`IDENTITY`].
+    /// Sends the statements, of which any may be empty. One of them is [`IDENTITY`].
     fn exchange(&mut self, statements: &[&str]) -> Result<Answer, DbError> {
         let statements: Vec<&str> = statements
             .iter()
@@ -258,7 +277,7 @@ impl Backend {
             .filter(|sql| !sql.is_empty())
             .collect();
         let sent_at = Moment::now();
-        let answer = self.send(&statements.join("; "))?;
+        let answer = self.ask(&statements.join("; "))?;
         let pid: i32 = answer.get("backend")?;
         if answer.is_true("standby") {
             return Err(DbErrorKind::Unreachable.because(STANDBY));
@@ -278,9 +297,71 @@ impl Backend {
         Ok(answer)
     }
 
+    fn ask(&mut self, sql: &str) -> Result<Answer, DbError> {
+        self.connection.query(sql, self.timeout.map(Moment::after))
+    }
+
+    /// Sends `sql` as it is. Its answer says nothing about our backend.
+    pub fn send(&mut self, sql: &str) -> Result<Answer, DbError> {
+        let answer = self.ask(sql);
+        if self.in_transaction {
+            self.recover_from(answer, false)
+        } else {
+            answer
+        }
+    }
+
+    /// `has_chained` says that the message had a [`Self::chain`] in it.
+    fn recover_from<T>(
+        &mut self,
+        result: Result<T, DbError>,
+        has_chained: bool,
+    ) -> Result<T, DbError> {
+        if result.as_ref().is_err_and(|error| error.is_rejection) {
+            self.recover(has_chained)?;
+        }
+        result
+    }
+
+    /// Puts things back as they were before a message, wherever in it the error came.
+    fn recover(&mut self, has_chained: bool) -> Result<(), DbError> {
+        let locks = self.transaction_locks.clone();
+        let mut may_have_session_locks = has_chained;
+        let mut has_savepoint = true;
+        loop {
+            let sql = if !self.in_transaction {
+                "ROLLBACK".to_owned()
+            } else if !has_savepoint {
+                // A bare ROLLBACK would give a pooled backend away, with the session locks on it.
+                let begin = self.session.open("ROLLBACK AND CHAIN", "");
+                format!("{begin}; {}", into_transaction(&locks))
+            } else if may_have_session_locks {
+                format!("{UNDO}; {}", sql::unlock_each(&locks))
+            } else {
+                UNDO.to_owned()
+            };
+            let Err(error) = self.ask(&format!("{sql}; SHOW port")) else {
+                return Ok(());
+            };
+            if error.is_cancel() {
+                has_savepoint = true;
+            } else if error.is(&SqlState::S_E_INVALID_SPECIFICATION) && has_savepoint {
+                // It came between a commit and the next savepoint.
+                (has_savepoint, may_have_session_locks) = (false, true);
+            } else if error.is(&SqlState::NO_ACTIVE_SQL_TRANSACTION)
+                && (locks.is_empty() || !has_chained)
+            {
+                // The commit itself failed.
+                self.note_no_transaction();
+                return Ok(());
+            } else {
+                return Err(DbErrorKind::Unreachable.because(error));
+            }
+        }
+    }
+
     /// Commits `sql` in a transaction of its own, whatever the defaults, and waits for the disk if
-    /// `synchronous_commit` says so. Afterwards, also after a rejection, our locks are as they
-    /// were.
+    /// `synchronous_commit` says so.
     pub fn write(
         &mut self,
         sql: &str,
@@ -289,56 +370,62 @@ impl Backend {
     ) -> Result<Answer, DbError> {
         let is_pinned = self.pinning != Pinning::Connection;
         let stays_open = self.in_transaction && is_pinned;
-        let how = if self.in_transaction {
-            "COMMIT AND CHAIN"
-        } else {
-            BEGIN
-        };
-        let mut begin = format!("{how}; SET TRANSACTION READ WRITE");
-        if is_pinned {
-            begin = self.session.open(&begin, "");
-        }
-        let mut after_commit = if stays_open {
-            self.session.open(" AND CHAIN", "")
-        } else {
-            String::new()
-        };
-        // Transaction locks are session locks in between.
-        let mut retake = String::new();
-        if let Pinning::Transaction(set) = &self.pinning {
-            retake = sql::retake(set, false);
-            after_commit = format!("{after_commit}; {}", sql::to_transaction_locks(set));
-        }
-        // An error outside a savepoint would undo the settings, and the lease with them.
-        let write = format!(
-            "SET LOCAL synchronous_commit = {synchronous_commit}; SAVEPOINT guard; {};
-             {sql};
-             COMMIT{after_commit}",
-            statement_timeout(timeout)
+        let setup = format!(
+            "SET TRANSACTION READ WRITE; SET LOCAL synchronous_commit = {synchronous_commit}"
         );
-        let result = if self.in_transaction {
-            self.exchange(&[IDENTITY, &retake, &self.lasting_settings(), &begin, &write])
-        } else {
-            self.exchange(&[&begin, IDENTITY, &write])
+        let lasting = self.lasting_settings();
+        let begin = match (self.in_transaction, is_pinned) {
+            (true, true) => format!("{IDENTITY}; {lasting}; {}", self.chain(&setup)),
+            (true, false) => format!("{IDENTITY}; {lasting}; COMMIT AND CHAIN; {setup}; {KEEP}"),
+            (false, true) => {
+                format!(
+                    "{}; {IDENTITY}",
+                    self.session.open(&format!("{BEGIN}; {setup}"), "")
+                )
+            }
+            (false, false) => format!("{BEGIN}; {setup}; {IDENTITY}"),
         };
-        if result.as_ref().is_err_and(|error| error.is_rejection) {
-            let undone = self.send(&format!("ROLLBACK{after_commit}; SHOW port"));
-            undone.map_err(|error| DbErrorKind::Unreachable.because(error))?;
+        let commit = if stays_open {
+            // A deferred trigger that failed in the commit would end the transaction.
+            format!("SET CONSTRAINTS ALL IMMEDIATE; {}", self.chain(""))
+        } else {
+            "COMMIT".to_owned()
+        };
+        let sent_at = Moment::now();
+        let answer = self.exchange(&[&begin, &statement_timeout(timeout), sql, &commit]);
+        let is_timely = sent_at.elapsed() < timeout;
+        match self.recover_from(answer, stays_open) {
+            Ok(answer) => {
+                self.in_transaction = stays_open;
+                self.is_first_transaction = false;
+                Ok(answer)
+            }
+            Err(mut error) => {
+                // A failed write has given the transaction an id, which holds VACUUM back.
+                if error.is_rejection && self.in_transaction {
+                    let then = if stays_open {
+                        Then::Chain
+                    } else {
+                        Then::Commit
+                    };
+                    allow_rejection(self.run("", "", then).map(drop))?;
+                }
+                // Somebody's cancel may have come after the commit.
+                error.may_have_committed = stays_open && is_timely && error.is_cancel();
+                Err(error)
+            }
         }
-        self.in_transaction = stays_open;
-        self.is_first_transaction = false;
-        result
     }
 
-    /// Sends `sql` as it is. Its answer says nothing about our backend.
-    pub fn send(&mut self, sql: &str) -> Result<Answer, DbError> {
-        self.connection.query(sql, self.timeout.map(Moment::after))
-    }
-
-    /// Runs statements that the lock does not depend on. Each has `timeout`, none leaves a lock on
-    /// a catalog, and after a rejection the transaction and our locks are as they were.
+    /// Runs statements that the lock does not depend on. Each has `timeout`, and none leaves a lock
+    /// on a catalog.
     pub fn guarded(&mut self, sql: &str, timeout: Duration) -> Result<Answer, DbError> {
-        self.run_guarded(sql, timeout, "ROLLBACK TO guard")
+        let sql = format!("{}; {sql}", statement_timeout(timeout));
+        if self.in_transaction {
+            self.begin(&format!("{sql}; SELECT pg_stat_clear_snapshot(); {UNDO}"))
+        } else {
+            self.commit(&sql)
+        }
     }
 
     /// Runs a `COPY … TO STDOUT` after the statements `setup`, as [`Self::guarded`] would.
@@ -349,55 +436,30 @@ impl Backend {
         timeout: Duration,
         on_line: impl FnMut(&str),
     ) -> Result<(), DbError> {
-        let was_open = self.in_transaction();
-        let setup = format!("SAVEPOINT guard; {}; {setup}", statement_timeout(timeout));
-        self.begin(&setup)?;
-        let result = self
-            .connection
-            .copy_out(sql, self.timeout.map(Moment::after), on_line);
+        self.guarded_steps(timeout, setup, |backend, _| {
+            let deadline = backend.timeout.map(Moment::after);
+            backend.connection.copy_out(sql, deadline, on_line)
+        })
+    }
+
+    /// [`Self::guarded`] for `sql`, and for whatever `then` sends after its answer.
+    pub fn guarded_steps(
+        &mut self,
+        timeout: Duration,
+        sql: &str,
+        then: impl FnOnce(&mut Self, Answer) -> Result<(), DbError>,
+    ) -> Result<(), DbError> {
+        let was_open = self.in_transaction;
+        let answer = self.begin(&format!("{}; {sql}", statement_timeout(timeout)))?;
+        let result = then(self, answer);
         if result.as_ref().is_err_and(|error| !error.is_rejection) {
             return result;
         }
-        self.leave_savepoint()?;
+        self.recover(false)?;
         if !was_open {
             self.commit("")?;
         }
         result
-    }
-
-    /// The same as [`Self::guarded`], for a statement that reads no catalog and takes a transaction
-    /// lock.
-    pub fn guarded_lock(&mut self, sql: &str, timeout: Duration) -> Result<Answer, DbError> {
-        self.run_guarded(sql, timeout, "SET LOCAL statement_timeout = 0")
-    }
-
-    fn run_guarded(&mut self, sql: &str, timeout: Duration, undo: &str) -> Result<Answer, DbError> {
-        let sql = format!("{}; {sql}", statement_timeout(timeout));
-        let in_transaction = self.in_transaction();
-        let answer = if in_transaction {
-            self.query(&format!(
-                "SAVEPOINT guard; {sql}; SELECT pg_stat_clear_snapshot(); {undo}; RELEASE guard"
-            ))
-        } else {
-            self.query(&sql)
-        };
-        match &answer {
-            Err(error) if error.is_rejection && in_transaction => self.leave_savepoint()?,
-            Err(error) if error.is_rejection && self.server.pooled => {
-                self.send("ROLLBACK; SHOW port")
-                    .map_err(|it| DbErrorKind::Unreachable.because(it))?;
-            }
-            _ => {}
-        }
-        answer
-    }
-
-    /// Undoes everything since `SAVEPOINT guard`, also after a rejection.
-    pub fn leave_savepoint(&mut self) -> Result<(), DbError> {
-        let undone = self.send("ROLLBACK TO guard; RELEASE guard");
-        undone
-            .map(drop)
-            .map_err(|error| DbErrorKind::Unreachable.because(error))
     }
 
     /// [`Self::guarded`], with `None` for a rejection.
@@ -410,31 +472,42 @@ impl Backend {
 
     /// [`Self::commit`], for statements that notify.
     pub fn notify_and_commit(&mut self, sql: &str) -> Result<(), DbError> {
-        let result = self.commit(&format!("{}; {sql}", sql::BEFORE_NOTIFYING));
-        self.allow_lost_notification(result)
+        allow_lost_notification(self.commit(&format!("{}; {sql}", sql::BEFORE_NOTIFYING)))
     }
 
     /// [`Self::renew`], for statements that notify.
     pub fn notify_and_renew(&mut self, sql: &str) -> Result<(), DbError> {
-        let result = self.renew(&format!("{}; {sql}", sql::BEFORE_NOTIFYING));
-        self.allow_lost_notification(result)
+        allow_lost_notification(self.renew(&format!("{}; {sql}", sql::BEFORE_NOTIFYING)))
     }
+}
 
-    /// If a notification fails, its commit is rolled back. That ends the transaction, and does not
-    /// bring back the session locks that were given up in it.
-    fn allow_lost_notification(&mut self, result: Result<Answer, DbError>) -> Result<(), DbError> {
-        let Err(error) = result else {
-            return Ok(());
-        };
-        // The second is a full notification queue.
-        let is_lost =
-            error.is(&SqlState::LOCK_NOT_AVAILABLE) || error.is(&SqlState::PROGRAM_LIMIT_EXCEEDED);
-        if !(error.is_rejection && is_lost) {
-            return Err(error);
-        }
-        self.note_no_transaction();
-        Ok(())
+/// What becomes of the transaction at the end of a message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Then {
+    StayOpen,
+    Commit,
+    Chain,
+}
+
+/// Turns session locks into transaction locks, with no gap.
+fn into_transaction(locks: &[Held]) -> String {
+    let (take, give_back) = (sql::retake(locks, true), sql::unlock_each(locks));
+    format!("{take}; {KEEP}; {give_back}")
+}
+
+/// If a notification fails, its commit is rolled back. That ends the transaction, and does not
+/// bring back the session locks that were given up in it.
+fn allow_lost_notification(result: Result<Answer, DbError>) -> Result<(), DbError> {
+    let Err(error) = result else {
+        return Ok(());
+    };
+    // The second is a full notification queue.
+    let is_lost =
+        error.is(&SqlState::LOCK_NOT_AVAILABLE) || error.is(&SqlState::PROGRAM_LIMIT_EXCEEDED);
+    if error.is_rejection && is_lost {
+        return Ok(());
     }
+    Err(error)
 }
 
 /// Steps of 100 ms keep the number of different statements small.

@@ -19,8 +19,8 @@ use crate::time::Moment;
 const CANCEL_TIME: Duration = Duration::from_secs(3);
 const CANCEL_PAUSE: Duration = Duration::from_millis(200);
 
-/// Like [`Backend::write`]. If no standby confirms the commit, that is a rejection with no
-/// SQLSTATE, and the commit has still been made on the primary.
+/// Like [`Backend::write`]. If no standby confirms the commit, that is a rejection,
+/// and the commit has still been made on the primary.
 pub fn write_replicated(
     backend: &mut Backend,
     sql: &str,
@@ -61,7 +61,10 @@ pub fn write_replicated(
             } else {
                 "no synchronous standby confirmed it before the wait was cancelled".to_owned()
             };
-            Err(DbErrorKind::Refused.rejection(why))
+            Err(DbError {
+                may_have_committed: true,
+                ..DbErrorKind::Refused.rejection(why)
+            })
         }
         // Closing the connection has made room in a full pool, and the backend still has the key.
         Err(error) if is_late && !error.is_rejection => {

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::backend::{Backend, statement_timeout};
+use super::backend::Backend;
 use super::sql::{BACKEND_START, join};
 use crate::pg::DbError;
 use crate::text::sql_literal;
@@ -70,36 +70,22 @@ pub fn terminate_direct(backend: &mut Backend, backends: &[&BackendId]) -> Resul
     signal_all(backend, "pg_terminate_backend", backends, "true")
 }
 
-/// For any backend. It takes up to five round trips.
+/// For any backend. It takes up to four round trips.
 pub fn terminate(backend: &mut Backend, id: &BackendId) -> Result<(), DbError> {
-    let was_open = backend.in_transaction();
     let find = format!(
-        "SAVEPOINT guard; {}; SET LOCAL role = none;
+        "SET LOCAL role = none;
          SELECT true AS found FROM {};
          SELECT pg_stat_clear_snapshot()",
-        statement_timeout(STATEMENT_TIMEOUT),
         activity_of(&[id])
     );
-    if !was_open {
-        backend.begin("")?;
-    }
     let terminate = format!(
         "/*NO LOAD BALANCE*/ SELECT pg_terminate_backend({})",
         id.pid
     );
-    let result = backend.query(&find).and_then(|answer| {
+    backend.guarded_steps(STATEMENT_TIMEOUT, &find, |backend, answer| {
         if answer.is_true("found") {
-            backend.send(&terminate).map(drop)
-        } else {
-            Ok(())
+            backend.send(&terminate)?;
         }
-    });
-    if result.as_ref().is_err_and(|error| !error.is_rejection) {
-        return result;
-    }
-    backend.leave_savepoint()?;
-    if !was_open {
-        backend.commit("")?;
-    }
-    result
+        Ok(())
+    })
 }

@@ -24,6 +24,9 @@ pub const RECORD: &str = "to_regnamespace('pglock')::oid AS record";
 pub const BEFORE_NOTIFYING: &str =
     "SET LOCAL lock_timeout = 100; SET LOCAL synchronous_commit = off";
 
+/// A lock that we hold: its key, and whether it is shared.
+pub type Held = (Key, bool);
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum AcquireMode {
     /// Only if no pglock waits for it.
@@ -166,25 +169,27 @@ pub fn is_available(set: &LockSet) -> String {
     join(keys.chain(slot), " AND ")
 }
 
-/// Takes each held lock a second time, in `scope`. The server never refuses that.
-pub fn retake(set: &LockSet, xact: bool) -> String {
+/// Takes each lock a second time, if there are any. It only tries, so as not to block on a backend
+/// that a proxy has put in the place of ours.
+pub fn retake(locks: &[Held], xact: bool) -> String {
+    if locks.is_empty() {
+        return String::new();
+    }
+    let function = format!("try_{}", lock_function(xact));
     select(
-        set.locks()
-            .map(|(key, shared)| call(lock_function(xact), key, shared)),
+        locks
+            .iter()
+            .map(|&(key, shared)| call(&function, key, shared)),
     )
 }
 
-/// Gives back session locks, the slot first so that it is never seen without its key.
-pub fn unlock_all(set: &LockSet) -> Vec<String> {
-    set.locks()
-        .rev()
-        .map(|(key, shared)| unlock(key, shared))
-        .collect()
-}
-
-/// Turns session locks into transaction locks, with no gap.
-pub fn to_transaction_locks(set: &LockSet) -> String {
-    format!("{}; {}", retake(set, true), select(unlock_all(set)))
+/// Gives back session locks, if there are any. It begins with the last, so that a slot is never
+/// seen without its key.
+pub fn unlock_each(locks: &[Held]) -> String {
+    if locks.is_empty() {
+        return String::new();
+    }
+    select(locks.iter().rev().map(|&(key, shared)| unlock(key, shared)))
 }
 
 /// `payload` is one of ours, and needs no quoting.

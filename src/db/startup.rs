@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use super::backend::{BEGIN, Backend, STANDBY, ServerInfo};
+use super::backend::{BEGIN, Backend, KEEP, STANDBY, ServerInfo};
 use super::session::SessionSettings;
 use crate::key::Key;
 use crate::key::spec::KeySpec;
@@ -83,15 +83,13 @@ fn start(
     );
     let columns: String = columns.iter().map(|column| format!(", {column}")).collect();
     let sent_at = Moment::now();
-    let mut sql = session.open(BEGIN, &(checks.clone() + &columns));
-    if !then.is_empty() {
-        sql = format!("{sql}; {then}");
-    }
+    let opening = session.open(BEGIN, &(checks.clone() + &columns));
+    let sql = format!("{opening}; {KEEP}; {then}");
     let has_more = !columns.is_empty() || !then.is_empty();
     let answer = match connection.query(&sql, deadline) {
         // The role may not read some catalog, so the caller has to do without its columns.
         Err(error) if error.is(&SqlState::INSUFFICIENT_PRIVILEGE) && has_more => connection.query(
-            &format!("ROLLBACK; {}", session.open(BEGIN, &checks)),
+            &format!("ROLLBACK; {}; {KEEP}", session.open(BEGIN, &checks)),
             deadline,
         ),
         answer => answer,
@@ -124,10 +122,12 @@ fn start(
 fn check_server(answer: &Answer, access: Access) -> Result<(), DbError> {
     check_product(answer.text("product").unwrap_or_default())?;
     let version: u32 = answer.get("version")?;
-    if version < 13_0000 {
+    // Before that, COMMIT AND CHAIN opened no transaction after a savepoint.
+    if version < 13_0003 {
         return Err(DbErrorKind::Refused.because(format_args!(
-            "it is PostgreSQL {}, and pglock needs 13 or later",
-            version / 1_0000
+            "it is PostgreSQL {}.{}, and pglock needs 13.3 or later",
+            version / 1_0000,
+            version % 1_0000
         )));
     }
     let read_only = answer.text("read_only") == Some("on");
@@ -184,7 +184,7 @@ fn explain_refusal(error: DbError, endpoint: &Endpoint) -> DbError {
     .into_iter()
     .any(says)
     {
-        DbErrorKind::Refused.because("it is too old: pglock needs PostgreSQL 13 or later")
+        DbErrorKind::Refused.because("it is too old: pglock needs PostgreSQL 13.3 or later")
     } else {
         error
     }

@@ -44,6 +44,7 @@ pub fn hold(worker: &Worker<'_>, holder: &mut Holder<'_>) -> Result<Option<Relea
     if !holder.tickets.is_empty() {
         holder.server.idle(now + JOB_START_TIME)?;
         holder.server.leave_line(&holder.tickets, true)?;
+        holder.tickets.clear();
     }
     loop {
         let orders = worker.orders();

@@ -21,7 +21,7 @@ pub mod worker;
 
 use crate::notice::Notice;
 use crate::outcome::{Failure, Outcome};
-use crate::pg::DbErrorKind;
+use crate::pg::{DbError, DbErrorKind};
 use crate::time::WaitPolicy;
 use acquire::error::AcquireError;
 use holder::Holder;
@@ -57,8 +57,8 @@ pub fn run_reclaimer(worker: &Worker<'_>, lost: &OwnLock) {
 }
 
 fn hold_and_release(worker: &Worker<'_>, mut holder: Holder<'_>) {
-    let result = match hold::hold(worker, &mut holder) {
-        Ok(Some(order)) => release::release(&mut holder, order),
+    let result = match despite_cancels(|| hold::hold(worker, &mut holder)) {
+        Ok(Some(order)) => despite_cancels(|| release::release(&mut holder, order)),
         // Another worker has taken over.
         Ok(None) => return,
         Err(error) => Err(error),
@@ -74,6 +74,16 @@ fn hold_and_release(worker: &Worker<'_>, mut holder: Holder<'_>) {
             while !worker.orders().is_abandoned {
                 worker.environment.sleep(None);
             }
+        }
+    }
+}
+
+/// Somebody's `pg_cancel_backend` can hit any statement, and leaves the lock as it was.
+fn despite_cancels<T>(mut step: impl FnMut() -> Result<T, DbError>) -> Result<T, DbError> {
+    loop {
+        match step() {
+            Err(error) if error.is_cancel() => {}
+            result => return result,
         }
     }
 }

@@ -24,6 +24,8 @@ pub struct DbError {
     pub code: Option<SqlState>,
     /// The server rejected one statement, and the connection is still usable.
     pub is_rejection: bool,
+    /// A write was reported as failed, and may have been committed all the same.
+    pub may_have_committed: bool,
 }
 
 /// Decides whether the next host is tried, and whether trying again later makes sense.
@@ -46,6 +48,7 @@ impl DbErrorKind {
             text: format!("{cause:#}"),
             code: None,
             is_rejection: false,
+            may_have_committed: false,
         }
     }
 
@@ -65,6 +68,11 @@ impl DbErrorKind {
 impl DbError {
     pub fn is(&self, code: &SqlState) -> bool {
         self.code.as_ref() == Some(code)
+    }
+
+    /// Whether the statement was cancelled, by somebody or by its timeout.
+    pub fn is_cancel(&self) -> bool {
+        self.is_rejection && self.is(&SqlState::QUERY_CANCELED)
     }
 
     /// The same error in other words.
@@ -115,6 +123,7 @@ impl From<postgres::Error> for DbError {
             text: reply.message().to_owned(),
             code: Some(reply.code().clone()),
             is_rejection: reply.parsed_severity() == Some(Severity::Error),
+            may_have_committed: false,
         }
     }
 }

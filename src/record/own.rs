@@ -173,10 +173,9 @@ impl OwnRows {
         );
         let result = self.commit(backend, &sql, is_replicated);
         let is_written = result.map(|answer| answer.text("run").is_some());
-        // A commit that no standby has confirmed has no SQLSTATE, and was made all the same.
         let may_be_written = match &is_written {
             Ok(is_written) => *is_written,
-            Err(error) => !error.is_rejection || error.code.is_none(),
+            Err(error) => !error.is_rejection || error.may_have_committed,
         };
         if !may_be_written {
             self.state().runs.retain(|&other| other != run);
@@ -240,7 +239,7 @@ impl OwnRows {
             }
             match self.commit(backend, &sql, is_replicated) {
                 Ok(answer) if answer.rows_with("run").count() == self.rows.len() => return Ok(()),
-                Err(error) if !error.is_rejection || error.code.is_none() => return Err(error),
+                Err(error) if !error.is_rejection || error.may_have_committed => return Err(error),
                 _ => {}
             }
         }

@@ -6,6 +6,9 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::Duration;
 
+use super::impostor::message;
+use super::until;
+
 pub struct Relay {
     pub port: u16,
     shared: Arc<Shared>,
@@ -30,6 +33,10 @@ struct State {
     silent_at: Option<&'static str>,
     /// Texts to hold a query back for, each with whether one is being held.
     held_texts: Vec<(&'static str, bool)>,
+    /// The next query that has this text is cancelled after so many of its statements.
+    cancel_at: Option<(&'static str, usize)>,
+    /// How many statements the last such query had.
+    statements: usize,
     /// How many queries clients have sent.
     queries: usize,
     /// How many of each connection's first packets get another name than pglock's.
@@ -121,6 +128,20 @@ impl Relay {
         self.change(|state| state.held_texts.retain(|(held, _)| *held != text));
     }
 
+    /// Has the server cancel the next query with this text, after `position` of its statements and
+    /// before its last.
+    pub fn cancel_within(&self, text: &'static str, position: usize) {
+        self.change(|state| state.cancel_at = Some((text, position)));
+    }
+
+    /// Waits for that query, and returns how many statements it had.
+    pub fn await_cancel(&self) -> usize {
+        until("the query to cancel", || {
+            self.shared.state.lock().unwrap().cancel_at.is_none()
+        });
+        self.shared.state.lock().unwrap().statements
+    }
+
     pub fn queries(&self) -> usize {
         self.shared.state.lock().unwrap().queries
     }
@@ -155,6 +176,22 @@ impl Relay {
     }
 }
 
+impl State {
+    fn insert_cancel(&mut self, query: &mut Vec<u8>) {
+        let text = String::from_utf8_lossy(&query[5..]).into_owned();
+        let Some((_, position)) = self.cancel_at.take_if(|(wanted, _)| text.contains(*wanted))
+        else {
+            return;
+        };
+        let mut statements: Vec<&str> = text.trim_end_matches('\0').split(';').collect();
+        statements.retain(|statement| !statement.trim().is_empty());
+        self.statements = statements.len();
+        let cancel = "SELECT pg_catalog.pg_cancel_backend(pg_backend_pid()), pg_sleep(9)";
+        statements.insert(position.min(self.statements - 1), cancel);
+        *query = message(b'Q', (statements.join(";") + "\0").as_bytes());
+    }
+}
+
 impl Shared {
     fn carry(&self, mut from: TcpStream, mut to: TcpStream, upward: bool, number: usize) {
         let mut buffer = [0; 16384];
@@ -185,6 +222,10 @@ impl Shared {
                     buffer[start..start + 6].copy_from_slice(b"pooler");
                 }
             }
+            let mut bytes = buffer[..length].to_vec();
+            if upward && bytes.starts_with(b"Q") {
+                state.insert_cancel(&mut bytes);
+            }
             let state = self
                 .changed
                 .wait_while(state, |state| {
@@ -203,7 +244,7 @@ impl Shared {
             };
             drop(state);
             thread::sleep(latency);
-            if length == 0 || to.write_all(&buffer[..length]).is_err() {
+            if length == 0 || to.write_all(&bytes).is_err() {
                 let _ = to.shutdown(Shutdown::Write);
                 return;
             }

@@ -45,7 +45,7 @@ pub fn prepare(backend: &mut Backend, deadline: Option<Moment>) -> Result<(), Db
 /// After a win. The lease counts from a send, so this is also the first heartbeat.
 pub fn clear_timeout(backend: &mut Backend) -> Result<(), DbError> {
     let is_local = backend.pinning != Pinning::Connection;
-    backend.query(&format!(
+    backend.query_pinned(&format!(
         "SELECT set_config('statement_timeout', '0', {is_local})"
     ))?;
     Ok(())

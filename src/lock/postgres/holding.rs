@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::db::backend::{Backend, Pinning};
+use crate::db::backend::{Backend, Pinning, statement_timeout};
 use crate::db::sql::{self, BACKEND_START, NOW, RECORD};
 use crate::key::Key;
 use crate::key::derived::{EVICT_CHANNEL, FIRST_TIMESTAMP, TICKET_STEP, TIMESTAMP_PERIOD};
@@ -64,7 +64,7 @@ pub fn poll(
     keys: &[Key],
 ) -> Result<Option<HolderPoll>, DbError> {
     // Reading any catalog brings the caches of a long transaction up to date.
-    let refresh = if backend.has_transaction_locks() {
+    let refresh = if backend.pinning == Pinning::Transaction {
         "SELECT FROM pg_am LIMIT 0; "
     } else {
         ""
@@ -96,25 +96,31 @@ pub fn take_timestamps(
         return Ok(Vec::new());
     }
     let keys = lock.set.all_keys();
-    let function = sql::lock_function(backend.has_transaction_locks());
+    let in_transaction = backend.has_transaction_locks();
+    let function = sql::lock_function(in_transaction);
     let locks = keys
         .iter()
         .map(|key| format!("pg_{function}_shared('{}'::int8 + number)", key.member(0)));
     let sql = format!(
-        "SELECT number, {}
+        "{};
+         SELECT number, {}
          FROM (SELECT {FIRST_TIMESTAMP}
-                        + {TICKET_STEP} * (floor({NOW} - {})::int8 % {TIMESTAMP_PERIOD}) AS number) taken",
+                        + {TICKET_STEP} * (floor({NOW} - {})::int8 % {TIMESTAMP_PERIOD}) AS number) taken;
+         SET LOCAL statement_timeout = 0",
+        statement_timeout(timeout),
         sql::join(locks, ", "),
         lock.taken_at.elapsed().as_secs_f64()
     );
-    match backend.guarded_lock(&sql, timeout) {
-        Ok(answer) => {
-            let number = answer.get("number")?;
-            Ok(keys.iter().map(|key| key.member(number)).collect())
-        }
-        Err(error) if error.is_rejection => Ok(Vec::new()),
-        Err(error) => Err(error),
+    let number = match backend.query_pinned(&sql) {
+        Ok(answer) => answer.get("number")?,
+        Err(error) if error.is_rejection => return Ok(Vec::new()),
+        Err(error) => return Err(error),
+    };
+    let timestamps: Vec<Key> = keys.iter().map(|key| key.member(number)).collect();
+    if in_transaction {
+        backend.add_transaction_locks(timestamps.iter().map(|&key| (key, true)));
     }
+    Ok(timestamps)
 }
 
 /// It is sent last, so that it is what `pg_stat_activity` shows.

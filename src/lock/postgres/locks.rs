@@ -76,12 +76,13 @@ pub fn unlock(
     beside: &[Key],
     announcements: &[(Key, Announcement)],
 ) -> Result<(), DbError> {
-    let mut columns = Vec::new();
+    let mut unlock = String::new();
     // Transaction locks go with the commit.
     if !backend.has_transaction_locks() {
-        columns.extend(beside.iter().map(|&key| sql::unlock(key, true)));
-        columns.extend(sql::unlock_all(set));
+        let beside = beside.iter().map(|&key| (key, true));
+        unlock = sql::unlock_each(&set.locks().chain(beside).collect::<Vec<_>>());
     }
+    let mut columns = Vec::new();
     for &(key, announcement) in announcements {
         columns.push(match announcement {
             // A waiter in the server's own queue holds no marker that shows that it waits.
@@ -89,7 +90,7 @@ pub fn unlock(
             _ => sql::wake_waiters(key, &announcement.payload()),
         });
     }
-    backend.notify_and_commit(&sql::select(columns))
+    backend.notify_and_commit(&format!("{unlock}; {}", sql::select(columns)))
 }
 
 pub fn claims(backend: &mut Backend, keys: &[Key]) -> Result<Option<Vec<Claim>>, DbError> {

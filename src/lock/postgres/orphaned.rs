@@ -70,7 +70,7 @@ fn end_sessions(
     is_signalled: &mut dyn FnMut() -> bool,
     notify: &dyn Fn(Notice),
 ) -> Result<bool, DbError> {
-    backend.begin(&sql::select(sql::take_reclaim_markers(keys)))?;
+    backend.keep(&sql::select(sql::take_reclaim_markers(keys)))?;
     let lease = request.options.lease;
     let tag = request.tag(keys[0], &backend.server.database);
     let mut cleanup = Cleanup::of_job(sockets, tag, None, lease.ttl);

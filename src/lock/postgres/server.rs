@@ -117,7 +117,9 @@ impl<'a> RealServer<'a> {
         let slot = answer.optional("slot");
         match slot {
             Some(slot) if xact => {
-                self.backend()?.pinning = Pinning::Transaction(set.with_slot(slot))
+                let backend = self.backend()?;
+                backend.add_transaction_locks(set.with_slot(slot).locks());
+                backend.pinning = Pinning::Transaction;
             }
             Some(_) => {}
             None => {
@@ -229,7 +231,12 @@ impl Server for RealServer<'_> {
     }
 
     fn move_into_transaction(&mut self, held: &LockSet) -> Result<(), DbError> {
-        self.backend()?.move_into_transaction(held)
+        let backend = self.backend()?;
+        if !backend.has_transaction_locks() {
+            backend.move_into_transaction(held.locks().collect())?;
+        }
+        backend.pinning = Pinning::Transaction;
+        Ok(())
     }
 
     fn listen(&mut self, keys: &[Key]) -> Result<(), DbError> {
@@ -461,10 +468,6 @@ impl Server for RealServer<'_> {
         if rows.is_present(self.backend()?, timeout)? {
             return Ok(false);
         }
-        // The commit takes a transaction's timestamps with it.
-        if self.backend()?.has_transaction_locks() {
-            self.timestamps = None;
-        }
         rows.write_again(&record, self.backend()?)?;
         Ok(true)
     }
@@ -516,7 +519,7 @@ impl Server for RealServer<'_> {
         held: &LockSet,
         announcements: &[(Key, Announcement)],
     ) -> Result<(), DbError> {
-        let timestamps = self.timestamps.take().unwrap_or_default();
+        let timestamps = self.timestamps.clone().unwrap_or_default();
         let backend = self.backend()?;
         backend.on_answer = None;
         backend.prepare_to_close();

@@ -1,0 +1,80 @@
+//! Somebody's `pg_cancel_backend` hits a statement of the holder's, at every point of its message.
+
+use crate::support::*;
+
+const CANCELLED: &str = "canceling statement due to user request";
+
+/// `port` leads to the server. Another client is blocked on the key all the while.
+pub fn holder_keeps_its_lock(server: &Server, port: u16, options: &str) {
+    let relay = Relay::to(port);
+    let options = format!("-q --ttl 8 --keepalive 20ms {options}");
+    let holder = server.over_tcp(relay.port).hold(&options, "job");
+    let blocked = server.start("psql -c 'SELECT pg_advisory_lock(1)'");
+    server.await_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", 1);
+    let backend = server.holders(1);
+
+    for text in ["AS standby", "AS evicted", "pglock holds", "INSERT INTO"] {
+        let (mut position, mut statements) = (0, 1);
+        while position < statements {
+            let cancels = server.log().matches(CANCELLED).count();
+            relay.cancel_within(text, position);
+            if text == "INSERT INTO" {
+                until("the row", || {
+                    server.sql("DELETE FROM pglock.runs RETURNING 1") != ""
+                });
+            }
+            statements = relay.await_cancel();
+            until("the cancel", || {
+                server.log().matches(CANCELLED).count() > cancels
+            });
+            let queries = relay.queries();
+            until("more heartbeats", || relay.queries() > queries + 4);
+            assert_eq!(
+                server.holders(1),
+                backend,
+                "{options}: {text} at {position}"
+            );
+            position += 1;
+        }
+    }
+    assert_eq!(holder.stderr(), "", "{options}");
+
+    // The server still frees the lock of a holder that goes silent.
+    relay.set_silent(true);
+    blocked.finish().exits(0);
+    server.await_sql(
+        "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'",
+        0,
+    );
+}
+
+#[test]
+fn a_direct_holder_keeps_its_lock() {
+    in_parallel(["1", "--xact 1"], |options| {
+        let server = Server::with_record();
+        holder_keeps_its_lock(&server, server.port, options);
+    });
+}
+
+#[test]
+#[ignore = "needs PgBouncer"]
+fn a_pooled_holder_keeps_its_lock() {
+    in_parallel(["1", "--xact -s 1"], |options| {
+        let server = Server::with_record();
+        let pooler = Pooler::start(&server, "transaction", 4);
+        holder_keeps_its_lock(&server, pooler.port, options);
+    });
+}
+
+#[test]
+fn the_first_heartbeat_and_the_release_are_tried_again() {
+    let server = Server::start();
+    let relay = Relay::to(server.port);
+    relay.cancel_within("SET default_transaction_isolation", 4);
+    let holder = server.over_tcp(relay.port).hold("1", "job");
+    relay.await_cancel();
+    relay.cancel_within("pg_notify", 4);
+    server.open("job");
+    holder.finish().exits(0).is_silent();
+    assert_eq!(server.log().matches(CANCELLED).count(), 2);
+}
