@@ -157,3 +157,14 @@ fn a_long_host_name_keeps_its_end() {
     terminal.enter("pglock --list");
     terminal.await_text("k9p ");
 }
+
+#[test]
+fn a_waiter_is_not_told_to_check_a_host_that_it_was_connected_to() {
+    let server = Server::start();
+    let _holder = server.session("SELECT pg_advisory_lock(1)");
+    let waiter = server.queue("pglock 1 true");
+    server.control("stop");
+    waiter.await_stderr("os error");
+    server.control("start");
+    waiter.finish().exits(0).never_says("check the host");
+}

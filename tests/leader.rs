@@ -33,7 +33,7 @@ fn a_deposed_leader_queues_again_and_restarts_its_command() {
         until("A's second term", || server.turns() == "A B A");
         server.control("restart -m immediate");
         until("the second loss", || {
-            first.stderr().matches("stopping the job").count() == 2
+            first.stderr().matches("will stop it").count() == 2
         });
         until("the lock", || !server.holders(1).is_empty());
         server.write("log", "");

@@ -52,6 +52,7 @@ mod several;
 mod signals;
 mod slow_link;
 mod soak;
+mod sparing;
 mod standby;
 mod stopping;
 mod support;

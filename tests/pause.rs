@@ -37,7 +37,7 @@ impl Scene {
     }
 
     /// The holder hears of it at once, and cannot reconnect.
-    fn revoke(&self) {
+    pub fn revoke(&self) {
         self.relay.retarget(free_port());
         self.server.revoke(1);
         self.holder.await_stderr(PAUSED);
@@ -76,7 +76,6 @@ fn a_newcomer_runs_alone_and_the_job_cleans_up_once_the_key_is_back() {
             scene.server.ok(&format!("pglock {NEWCOMER}"));
             assert_eq!(scene.server.turns(), "A B", "{options}");
             scene.reconnect();
-            scene.holder.await_stderr(GOES_ON);
             until("the clean-up", || scene.server.turns() == "A B clean-up");
             assert_eq!(
                 scene.holder.finish().status,
@@ -221,10 +220,68 @@ fn signals_wait_until_the_job_goes_on() {
     scene.holder.await_stderr(PAUSED);
     scene.holder.signal(SIGTERM);
     scene.holder.signal(SIGCONT);
+    scene.holder.await_stderr("send it again to kill the job");
     scene.assert_stands_still();
     scene.relay.set_silent(false);
     scene.holder.finish().says("was never lost");
     assert_eq!(scene.server.turns(), "A clean-up");
+}
+
+#[test]
+fn a_second_signal_kills_a_paused_job() {
+    in_parallel([false, true], |is_lost| {
+        // Its lease outlasts the test.
+        let scene = Scene::on(Server::with_record(), "pglock --ttl 2m 1 sh work");
+        if is_lost {
+            scene.revoke();
+        } else {
+            scene.relay.set_silent(true);
+            scene.holder.await_stderr(PAUSED);
+        }
+        scene.holder.signal(SIGINT);
+        scene.holder.await_stderr("got SIGINT");
+        scene.assert_stands_still();
+        scene.holder.signal(SIGTERM);
+        let status = if is_lost { 75 } else { -9 };
+        scene
+            .holder
+            .finish()
+            .exits(status)
+            .says("killing the paused job");
+        assert_eq!(scene.server.turns(), "A");
+    });
+}
+
+#[test]
+fn a_command_that_is_called_pglock_is_paused() {
+    let server = Server::start();
+    server.ok("mkdir bin; cp /bin/sh bin/pglock");
+    let scene = Scene::on(server, "pglock 1 bin/pglock work");
+    scene.revoke();
+    scene.assert_stands_still();
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn every_thread_of_a_script_is_paused() {
+    let server = Server::start();
+    let script = "import os, subprocess, threading, time
+def work():
+    while os.path.exists('alive'):
+        print('A', file=open('log', 'a'))
+        time.sleep(.01)
+subprocess.run(['pglock', '--hold', '1'])
+threading.Thread(target=work).start()
+subprocess.run(['gate', 'job'])";
+    server.write("script.py", script);
+    let scene = Scene::on(
+        server,
+        "set -m; /usr/bin/python3 script.py; echo next >>log",
+    );
+    scene.server.await_file("job.in");
+    scene.revoke();
+    scene.assert_stands_still();
+    assert_eq!(scene.server.turns(), "A");
 }
 
 #[test]
@@ -246,13 +303,16 @@ fn nested_pglocks_wake_nothing_that_the_other_has_paused() {
         ],
         |line| {
             let server = Server::start();
-            let line = format!("DIRECT={}; {line} sh work; exit", server.port);
+            let line = format!(
+                "DIRECT={}; PGLOCK_OPTIONS=-v; export PGLOCK_OPTIONS; {line} sh work; exit",
+                server.port
+            );
             let scene = Scene::on(server, &line);
             scene.revoke();
             let log = scene.server.read("log");
             // The other pglock gets its key back at once, and wants the job to clean up.
             scene.server.revoke(2);
-            scene.holder.await_stderr("holding 2 in");
+            scene.holder.await_stderr("took 2 in");
             scene.assert_stands_still();
             assert_eq!(scene.server.read("log"), log, "{line}");
             scene.reconnect();
@@ -286,10 +346,14 @@ fn with_no_proc_the_commands_group_is_paused() {
         server,
         "unshare --user --map-root-user --mount sh hide pglock 1 -c 'sh work & wait'",
     );
-    scene.revoke();
+    scene.relay.retarget(free_port());
+    scene.server.revoke(1);
+    scene
+        .holder
+        .await_stderr("without /proc (others may run on)");
     scene.assert_stands_still();
     scene.reconnect();
-    scene.holder.finish().exits(75);
+    scene.holder.finish().exits(75).never_says(PAUSED);
     assert_eq!(scene.server.turns(), "A clean-up");
 }
 

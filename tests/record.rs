@@ -297,7 +297,7 @@ fn an_end_that_cannot_be_written_is_tried_for_the_lease_and_is_then_a_warning() 
     let server = Server::with_record();
     let holder = server.hold("1", "job");
     server.control("stop");
-    holder.await_stderr("stopping the job");
+    holder.await_stderr("will stop it");
     server.control("start");
     holder.finish().exits(75).never_says("cannot record");
     assert_eq!(server.sql(OUTCOMES), "lost 75");

@@ -56,6 +56,84 @@ fn parents_that_watch_for_a_stopped_child_see_none() {
 }
 
 #[test]
+#[ignore = "needs script"]
+fn a_parent_that_stops_itself_again_goes_on() {
+    let scene = Scene::new(&format!("{PGLOCK} 1 script -qec 'sh work' /dev/null"));
+    pause_and_resume(
+        &scene.relay,
+        || scene.holder.stderr(),
+        || scene.assert_stands_still(),
+    );
+    scene.server.open("A");
+    scene.holder.finish().exits(0);
+}
+
+#[test]
+fn a_nested_pglock_of_another_name_goes_on() {
+    let server = Server::start();
+    server.ok("ln -s $(command -v pglock) other");
+    let inner = format!("./other -q -p {} --ttl 2 2", server.port);
+    let scene = Scene::on(server, &format!("{PGLOCK} 1 {inner} sh work"));
+    let backend = scene.server.holders(2);
+    pause_and_resume(
+        &scene.relay,
+        || scene.holder.stderr(),
+        || {
+            let parent = scene.server.await_file("worker");
+            let monitor = scene
+                .server
+                .ok(&format!("cut -d' ' -f4 /proc/{parent}/stat"));
+            throughout(seconds(1) / 2, "its heartbeats", || {
+                state(&monitor) != Some('T')
+            });
+        },
+    );
+    assert_eq!(scene.server.holders(2), backend);
+    scene.server.open("A");
+    scene.holder.finish().exits(0);
+}
+
+#[test]
+fn a_shell_with_job_control_takes_neither_a_pause_nor_a_stop_for_ctrl_z() {
+    let server = Server::start();
+    // It waits for no command, so it has to be stopped itself.
+    let script = format!(
+        "trap 'sleep .3; echo clean-up >>log; exit 1' TERM; mkfifo never; {PGLOCK} --hold 1
+         while [ -e alive ]; do echo A >>log; read -t .01 <>never; done"
+    );
+    server.write("deploy", &script);
+    let scene = Scene::on(server, "set -m; bash deploy || echo rollback >>log");
+    pause_and_resume(
+        &scene.relay,
+        || scene.holder.stderr(),
+        || scene.assert_stands_still(),
+    );
+    scene.server.ok("pglock --evict 1");
+    scene.holder.finish().exits(0);
+    assert_eq!(scene.server.turns(), "A clean-up rollback");
+}
+
+#[test]
+fn that_shell_goes_on_if_the_monitor_is_killed_in_the_pause() {
+    let server = Server::start();
+    let script = "mkfifo never; pglock --hold 1; echo A >log; read -t 60 <>never";
+    server.write("deploy", script);
+    let scene = Scene::on(server, "set -m; bash deploy || echo rollback >>log");
+    scene.revoke();
+    let is_monitor = |pid: &String| {
+        let threads = scene.server.run(&format!("cat /proc/{pid}/task/*/comm"));
+        threads.stdout.lines().any(|name| name == "lock")
+    };
+    let pids = scene
+        .server
+        .run("for p in /proc/[0-9]*; do [ $p/cwd -ef . ] && echo ${p##*/}; done");
+    let monitor = pids.stdout.lines().map(String::from).find(is_monitor);
+    scene.server.ok(&format!("kill -9 {}", monitor.unwrap()));
+    scene.holder.finish().exits(0);
+    assert_eq!(scene.server.turns(), "A rollback");
+}
+
+#[test]
 fn a_process_that_the_user_had_stopped_stays_stopped() {
     let scene = Scene::new(&format!("{PGLOCK} 1 -c 'gate idle & sh work'"));
     let (idle, worker) = (

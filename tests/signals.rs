@@ -175,3 +175,21 @@ fn a_terminals_hang_up_ends_leader_and_follower() {
         );
     }
 }
+
+#[test]
+fn cont_is_passed_on_and_ends_no_waiter() {
+    let server = Server::start();
+    let job = "trap 'echo idle >>log' USR2; trap 'echo busy >>log' CONT; gate job & while ! wait; do :; done";
+    let holder = server.start(&format!("pglock --keepalive 20ms 1 bash -c \"{job}\""));
+    server.await_file("job.in");
+    let waiter = server.queue("pglock 1 true");
+    waiter.signal(SIGCONT);
+    holder.signal(SIGUSR2);
+    until("USR2", || server.read("log") == "idle\n");
+    holder.signal(SIGCONT);
+    until("CONT", || server.read("log") == "idle\nbusy\n");
+    server.open("job");
+    holder.finish().exits(0);
+    waiter.finish().exits(0);
+    assert_eq!(server.read("log"), "idle\nbusy\n");
+}

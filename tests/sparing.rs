@@ -1,0 +1,164 @@
+//! The pause and the stop spare what pglock needs in order to reach its server.
+
+use crate::pause::{GOES_ON, PAUSED, Scene};
+use crate::support::process::state;
+use crate::support::*;
+
+/// Runs the rest of a line as the server's owner.
+fn as_owner() -> &'static str {
+    if nix::unistd::Uid::effective().is_root() {
+        "chroot --skip-chdir --userspec=nobody:$(id -g nobody) /"
+    } else {
+        ""
+    }
+}
+
+fn postmaster(server: &Server) -> String {
+    let file = server.read("data/postmaster.pid");
+    file.lines().next().unwrap_or_default().to_owned()
+}
+
+/// The lock cannot come back, so the job is paused for as long as the restart takes.
+fn restart_beside_a_replication_client(server: Server, lock_port: u16, host: &str) {
+    let relay = Relay::to(lock_port);
+    let job = format!(
+        "mkdir wal; pg_receivewal -h {host} -p {} -D wal & echo $! >client; stubborn A",
+        server.port
+    );
+    let holder = server
+        .over_tcp(relay.port)
+        .start(&format!("pglock --ttl 10m 1 -c '{job}'"));
+    server.await_sql("SELECT state FROM pg_stat_replication", "streaming");
+    server.sql("CREATE TABLE t AS SELECT 1");
+    relay.retarget(free_port());
+    server.control("restart -t 30");
+    holder.await_stderr(PAUSED);
+    let (client, log) = (server.await_file("client"), server.read("log"));
+    until("the client's pause", || state(&client) == Some('T'));
+    assert_eq!(server.read("log"), log);
+}
+
+#[test]
+fn a_restart_does_not_wait_for_a_paused_replication_client() {
+    in_parallel(["127.0.0.1", "$PWD"], |host| {
+        let server = Server::start();
+        let port = server.port;
+        restart_beside_a_replication_client(server, port, host);
+    });
+}
+
+#[test]
+#[ignore = "needs PgBouncer"]
+fn nor_if_the_lock_goes_through_a_pooler() {
+    let server = Server::start();
+    let pooler = Pooler::start(&server, "transaction", 2);
+    restart_beside_a_replication_client(server, pooler.port, "127.0.0.1");
+}
+
+#[test]
+fn a_replication_client_is_paused_while_nothing_shuts_down() {
+    let job = "mkdir wal; pg_receivewal -h $PWD -p $DIRECT -D wal & echo $! >client; sh work";
+    let server = Server::start();
+    let line = format!("DIRECT={} pglock 1 -c '{job}'", server.port);
+    let scene = Scene::on(server, &line);
+    scene
+        .server
+        .await_sql("SELECT state FROM pg_stat_replication", "streaming");
+    scene.revoke();
+    let client = scene.server.await_file("client");
+    until("its pause", || state(&client) == Some('T'));
+    throughout(seconds(1), "its pause", || state(&client) == Some('T'));
+}
+
+#[test]
+fn a_job_that_restarts_the_locks_server_leaves_it_up() {
+    let restart = format!("{} pg_ctl restart -D data -l server.log", as_owner());
+    let lines = [
+        format!("pglock 1 -c \"{restart} | tee said; gate job\""),
+        format!("pglock --signal INT 1 -c \"{restart}; gate job\""),
+        format!("pglock 1 -c \"{restart} -W; gate job\""),
+        format!("pglock --hold 1; {restart}; gate job; exit"),
+    ];
+    in_parallel(lines, |line| {
+        let server = Server::start();
+        let before = postmaster(&server);
+        let output = server.run(&line).says("--survive would have let it run on");
+        assert_eq!(output.stderr.matches("pglock: ").count(), 1, "{output:?}");
+        assert_ne!(postmaster(&server), before);
+        server.ok("pglock -n 1 true");
+    });
+}
+
+#[test]
+fn stopping_a_job_spares_the_locks_server_and_no_other() {
+    let starts = [
+        "pg_ctl start -D data -l server.log",
+        "postgres -D data >>server.log 2>&1 &",
+    ];
+    let cases = starts
+        .into_iter()
+        .flat_map(|it| [(it, SIGTERM), (it, SIGKILL)]);
+    in_parallel(cases, |(start, signal)| {
+        let (server, other) = (Server::with_record(), Server::unstarted(""));
+        let (owner, dir) = (as_owner(), other.dir.display());
+        server.write(
+            "postgres",
+            "#!/bin/sh\necho $$ >namesake; while :; do sleep .1; done",
+        );
+        server.write(
+            "job",
+            &format!(
+                "{owner} pg_ctl stop -D data\n{owner} {start}\n\
+                 {owner} pg_ctl start -D {dir}/data -l {dir}/server.log\n\
+                 chmod +x postgres; ./postgres & gate job"
+            ),
+        );
+        let holder = server.start("pglock --survive 1m 1 sh job");
+        server.await_file("job.in");
+        holder.await_stderr(" again");
+        let ours = postmaster(&server);
+        let others = [postmaster(&other), server.await_file("namesake")];
+        holder.signal_monitor(signal);
+        holder.finish();
+        assert_eq!(others.map(|pid| state(&pid)), [None, None], "{start}");
+        server.ok("pglock -n 1 true");
+        assert_eq!(postmaster(&server), ours, "{start}");
+    });
+}
+
+#[test]
+fn a_server_that_is_left_down_is_reported() {
+    let server = Server::start();
+    let stop = format!("{} pg_ctl stop -D data", as_owner());
+    server
+        .run(&format!("pglock --ttl 3 1 -c \"{stop}; gate job\""))
+        .exits(75)
+        .says("is still down")
+        .says("start it by hand");
+}
+
+#[test]
+#[ignore = "needs socat"]
+fn a_scripts_tunnel_runs_through_a_pause_and_ends_after_a_stop() {
+    let port = free_port();
+    let listeners = [
+        (format!("TCP-LISTEN:{port},bind=127.0.0.1"), "127.0.0.1"),
+        (format!("UNIX-LISTEN:.s.PGSQL.{port}"), "$PWD"),
+    ];
+    in_parallel(listeners, |(listener, host)| {
+        let scene = Scene::new(&format!(
+            "socat {listener},fork TCP:127.0.0.1:$PGPORT & echo $! >tunnel
+             pglock -h {host} -p {port} --connect-wait 30 --ttl 12 --hold 1; sh work; exit"
+        ));
+        let tunnel = scene.server.await_file("tunnel");
+        scene.relay.set_silent(true);
+        scene.holder.await_stderr(PAUSED);
+        scene.assert_stands_still();
+        scene.relay.set_silent(false);
+        scene.holder.await_stderr(GOES_ON);
+        scene.server.ok("pglock --evict 1");
+        assert_eq!(scene.server.turns(), "A clean-up");
+        scene.holder.finish().never_says("did not confirm");
+        until("the tunnel's end", || state(&tunnel).is_none());
+    });
+}
