@@ -42,17 +42,24 @@ debian_arch() {
   if [[ $1 == x86_64 ]]; then echo amd64; else echo arm64; fi
 }
 
-# The bundled OpenSSL is built with these.
-need_build_tools() {
+# Debian's gcc only recommends the C library's headers.
+need_compiler() {
   need cc gcc
+  cc -E - <<<'#include <stdio.h>' &>/dev/null || install_package libc6-dev glibc-devel musl-dev
+}
+
+# The bundled OpenSSL is built with these. A minimal system's perl lacks the modules.
+need_build_tools() {
+  need_compiler
   need make
-  need perl perl perl-core
+  perl -MFindBin -MIPC::Cmd -e '' 2>/dev/null || install_package perl perl-core
 }
 
 # Sets $quick_build to cargo's options for the system's OpenSSL, if its headers are installed.
 # Building the bundled one takes two minutes.
 # shellcheck disable=SC2034
 choose_quick_build() {
+  need_compiler
   quick_build=(--no-default-features)
   pkg-config --exists openssl 2>/dev/null && return
   quick_build=(--features vendored-openssl)
