@@ -81,9 +81,12 @@ need_repack() {
   install_package "postgresql-${BASH_REMATCH[0]}-repack" pg_repack pg_repack
 }
 
+# The commit of the last release, 0.4.0, which the version tests run against.
+last_release=debec16
+
 # Whether git has the last release. A tarball or a shallow clone does not.
 has_release() {
-  git -C "$root" rev-list --quiet -1 7d716d4 -- 2>/dev/null
+  git -C "$root" rev-list --quiet -1 "$last_release" -- 2>/dev/null
 }
 
 # Builds pglock for release and puts it first on the PATH. Arguments go to cargo.
