@@ -22,7 +22,7 @@ pub use shell::Shell;
 pub use terminal::Terminal;
 
 /// Only a failing test ever waits this long.
-const PATIENCE: Duration = Duration::from_secs(40);
+pub const PATIENCE: Duration = Duration::from_secs(40);
 
 #[track_caller]
 pub fn until(what: &str, mut condition: impl FnMut() -> bool) {

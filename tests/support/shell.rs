@@ -8,6 +8,8 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use nix::unistd::Pid;
+
 use super::process::{Output, Process};
 use super::until;
 
@@ -207,15 +209,23 @@ impl Shell {
         writers.join(" ")
     }
 
-    /// The command lines of all processes that work in this directory.
+    /// All processes that work in this directory.
+    pub fn pids(&self) -> Vec<Pid> {
+        let mut pids = Vec::new();
+        for entry in fs::read_dir("/proc").unwrap().flatten() {
+            if let Ok(pid) = entry.file_name().to_string_lossy().parse()
+                && fs::read_link(entry.path().join("cwd")).is_ok_and(|cwd| cwd == self.dir)
+            {
+                pids.push(Pid::from_raw(pid));
+            }
+        }
+        pids
+    }
+
+    /// Their command lines.
     pub fn processes(&self) -> Vec<String> {
-        let entries = fs::read_dir("/proc")
-            .unwrap()
-            .flatten()
-            .map(|entry| entry.path());
-        let here = entries
-            .filter(|process| fs::read_link(process.join("cwd")).is_ok_and(|cwd| cwd == self.dir));
-        here.filter_map(|process| fs::read_to_string(process.join("cmdline")).ok())
+        let pids = self.pids().into_iter();
+        pids.filter_map(|pid| fs::read_to_string(format!("/proc/{pid}/cmdline")).ok())
             .collect()
     }
 }
