@@ -10,6 +10,7 @@ mod architecture;
 mod arguments;
 mod bystanders;
 mod cancels;
+mod combinations;
 mod command;
 mod completions;
 mod connecting;

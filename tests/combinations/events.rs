@@ -1,0 +1,128 @@
+//! What happens to a job once it is at work.
+
+use std::fs;
+use std::process::Command;
+use std::time::Duration;
+
+use super::holder::Holder;
+use super::setups::Site;
+use super::{wait_for, watch_for};
+use crate::pause::{GOES_ON, PAUSED};
+use crate::support::shell::Cleanup;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Event {
+    Nothing,
+    /// The server answers nobody until the job is paused. The lock is never lost.
+    Silence,
+    Restart,
+    Revocation,
+    Signal,
+    MaxRuntime,
+    /// The job kills its own client, and exits 3.
+    Failure,
+}
+
+impl Event {
+    pub const ALL: [Self; 7] = [
+        Self::Nothing,
+        Self::Silence,
+        Self::Restart,
+        Self::Revocation,
+        Self::Signal,
+        Self::MaxRuntime,
+        Self::Failure,
+    ];
+
+    pub fn lease(self) -> &'static str {
+        match self {
+            // The pause comes after 3 s, and TERM after 10 s.
+            Self::Silence => "--ttl 12 --kill-after 1",
+            // A restart that waits for the job ends with its TERM, after 17 s.
+            Self::Restart => "--ttl 20 --kill-after 1",
+            _ => "--kill-after 1",
+        }
+    }
+
+    pub fn limit(self) -> &'static str {
+        match self {
+            Self::MaxRuntime => "--max-runtime 2",
+            _ => "",
+        }
+    }
+}
+
+/// What was seen while the server was out of reach.
+#[derive(Debug, Default)]
+pub struct Outage {
+    pub job_worked_on: bool,
+    /// The server did not finish its shutdown until pglock had given the job up and stopped it.
+    pub shutdown_outlasted_job: bool,
+}
+
+/// Stopping the server's processes silences every route, even a Unix socket.
+pub fn silence(site: &Site, holder: &Holder) -> Result<Outage, String> {
+    let pid_file = site.server.read("data/postmaster.pid");
+    let postmaster = pid_file.lines().next().unwrap();
+    let children = format!("$(cat /proc/{postmaster}/task/{postmaster}/children)");
+    let stopped = Cleanup::around(
+        Command::new("sh"),
+        &format!("kill -STOP {postmaster}; kill -STOP {children}"),
+        &format!("kill -CONT {children} {postmaster}"),
+    );
+    wait_for("the pause", || holder.has_said(PAUSED))?;
+    let job_worked_on = !comes_to_rest(site);
+    drop(stopped);
+    wait_for("the end of the pause", || holder.has_said(GOES_ON))?;
+    Ok(Outage {
+        job_worked_on,
+        shutdown_outlasted_job: false,
+    })
+}
+
+pub fn restart(site: &Site, holder: &Holder) -> Result<Outage, String> {
+    site.server.control("stop -m fast");
+    let shutdown_outlasted_job = holder.worker_state().is_none();
+    wait_for("the pause", || {
+        holder.has_said(PAUSED) || matches!(holder.worker_state(), Some('T') | None)
+    })?;
+    let job_worked_on = !comes_to_rest(site);
+    site.server.control("start");
+    Ok(Outage {
+        job_worked_on,
+        shutdown_outlasted_job,
+    })
+}
+
+/// Returns once pglock has the key again, or has ended.
+pub fn revoke(site: &Site, holder: &mut Holder) -> Result<(), String> {
+    let old = site.server.holders(1);
+    site.server.revoke(1);
+    let is_back = format!(
+        "SELECT count(*) > 0 FROM pg_locks \
+         WHERE (locktype, classid, objid, granted) = ('advisory', 0, 1, true) AND pid <> {old}"
+    );
+    site.await_true(&is_back, || holder.has_returned())
+}
+
+/// pglock reads the job's connections about once a second, and can miss one that is younger when
+/// its process dies. That is a stated limit, so the job's connection first outlives two readings.
+pub fn await_old_connection(site: &Site) -> Result<(), String> {
+    site.await_true(
+        "SELECT count(*) = 0 FROM pg_stat_activity \
+         WHERE query LIKE '%AS job' AND query_start > now() - interval '2.5 s'",
+        || false,
+    )
+}
+
+/// Whether the log stops growing. A write can still be under way as the pause is announced.
+fn comes_to_rest(site: &Site) -> bool {
+    let length = || fs::metadata(site.shell.dir.join("log")).unwrap().len();
+    for _ in 0..50 {
+        let before = length();
+        if !watch_for(Duration::from_millis(200), || length() > before) {
+            return true;
+        }
+    }
+    false
+}

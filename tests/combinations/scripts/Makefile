@@ -1,0 +1,7 @@
+all: work-target tick-target
+
+work-target:
+	bash work statement
+
+tick-target:
+	@bash tick
