@@ -46,7 +46,7 @@ impl Event {
 
     pub fn limit(self) -> &'static str {
         match self {
-            Self::MaxRuntime => "--max-runtime 2",
+            Self::MaxRuntime => "--max-runtime 3",
             _ => "",
         }
     }

@@ -1,6 +1,7 @@
 //! The first job and its pglock, started from a terminal or without one.
 
 use super::cases::Case;
+use super::events::Event;
 use super::judges::Ending;
 use super::setups::{Input, Site};
 use super::wait_for;
@@ -73,6 +74,13 @@ impl Holder {
             Caller::Test(process) => !process.is_running(),
             Caller::InteractiveShell(_) => self.shell.read("status").ends_with('\n'),
         }
+    }
+
+    /// On a busy machine, `--max-runtime` can stop the job before it is at work.
+    pub fn is_out_of_time(&mut self) -> bool {
+        let is_child_gone =
+            self.shell.read("child.pid").ends_with('\n') && self.child_state().is_none();
+        self.case.event == Event::MaxRuntime && (is_child_gone || self.has_returned())
     }
 
     pub fn finish(mut self) -> Result<Ending, String> {

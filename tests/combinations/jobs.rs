@@ -59,6 +59,10 @@ impl Job {
         matches!(self, Self::Hold | Self::HoldThreads)
     }
 
+    pub fn sends_statements(self) -> bool {
+        !matches!(self, Self::ForkStorm | Self::Replication)
+    }
+
     /// A query that is true once the job's connection, if it has one, is at work.
     pub fn is_at_work(self) -> &'static str {
         match self {

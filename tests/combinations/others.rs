@@ -43,6 +43,7 @@ impl Others {
             thread::spawn(move || {
                 let mut busy = login.connect(NoTls)?;
                 let mut idle = login.connect(NoTls)?;
+                busy.batch_execute("TABLE start")?;
                 busy.batch_execute(&format!("SELECT wait_for('{name}') AS other"))?;
                 idle.batch_execute("SELECT 1")
             })

@@ -21,11 +21,7 @@ pub fn no_lock() -> PathBuf {
 
 /// An error is a step that never came.
 pub fn observe(site: &Site, case: Case) -> Result<Seen, String> {
-    let mut holder = Holder::start(site, case);
-    wait_for("the job's start", || site.shell.has("child.pid"))?;
-    let mut others = Others::start(site, "first");
-    await_work(site, case, &mut holder)?;
-    others.await_statements(site)?;
+    let (mut holder, mut others) = start_together(site, case)?;
 
     // Without the record, a job may start in the moment before the holder learns of a revocation.
     // That is a stated limit, so there the next job arrives after that moment.
@@ -114,13 +110,30 @@ pub fn without_pglock(case: Case, event: Event) -> Ending {
     ending.clone()
 }
 
-fn await_work(site: &Site, case: Case, holder: &mut Holder) -> Result<(), String> {
-    // On a busy machine, the time limit can come first.
-    let mut is_out_of_time = || case.event == Event::MaxRuntime && holder.has_returned();
-    wait_for("the job's first write", || {
-        (site.shell.has("worker.pid") && site.shell.turns() == "A") || is_out_of_time()
+/// The other clients connect when the job does, and send their statements when it does.
+fn start_together(site: &Site, case: Case) -> Result<(Holder, Others), String> {
+    let start = site.server.session("BEGIN; LOCK start");
+    let mut holder = Holder::start(site, case);
+    wait_for("the job's start", || {
+        site.shell.has("child.pid") || holder.is_out_of_time()
     })?;
-    site.await_true(case.job.is_at_work(), is_out_of_time)
+    let others = Others::start(site, "first");
+    let all_wait = format!(
+        "SELECT count(*) = {} FROM pg_locks WHERE relation = 'start'::regclass AND NOT granted",
+        2 + u32::from(case.job.sends_statements())
+    );
+    site.await_true(&all_wait, || holder.is_out_of_time())?;
+    drop(start);
+    await_work(site, case, &mut holder)?;
+    others.await_statements(site)?;
+    Ok((holder, others))
+}
+
+fn await_work(site: &Site, case: Case, holder: &mut Holder) -> Result<(), String> {
+    wait_for("the job's first write", || {
+        (site.shell.has("worker.pid") && site.shell.turns() == "A") || holder.is_out_of_time()
+    })?;
+    site.await_true(case.job.is_at_work(), || holder.is_out_of_time())
 }
 
 /// The endings that a job can have without pglock too.

@@ -14,14 +14,16 @@ use crate::support::*;
 pub const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/combinations/scripts");
 pub const JOB_ROLE: &str = "app";
 
-/// Neither role is a superuser. `wait_for` is a statement that lasts until the test ends it.
+/// Neither role is a superuser. `wait_for` is a statement that lasts until the test ends it. Clients
+/// read `start` just before that, so a lock on it has them send that statement at the same moment.
 const SCHEMA: &str = "
     CREATE ROLE app LOGIN REPLICATION;
     CREATE ROLE locker LOGIN;
     CREATE TABLE accounts (id int);
     ALTER TABLE accounts OWNER TO app;
     CREATE TABLE ended (name text);
-    GRANT SELECT ON ended TO PUBLIC;
+    CREATE TABLE start ();
+    GRANT SELECT ON ended, start TO PUBLIC;
     CREATE FUNCTION wait_for(wanted text) RETURNS text LANGUAGE plpgsql AS $$ BEGIN
         WHILE NOT EXISTS (SELECT FROM ended WHERE name = wanted) LOOP
             PERFORM pg_sleep(.05);
