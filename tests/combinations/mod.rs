@@ -154,10 +154,11 @@ fn no_job_overlaps_changes_or_harms_others() {
 }
 
 #[test]
-fn with_no_lock_an_overlap_of_sql_is_found() {
-    let values = "Shell,Socket,NoRecord,OneRole,NoTerminal,Signal";
+fn with_no_lock_both_kinds_of_overlap_are_found() {
+    let values = "Shell,Socket,NoRecord,OneRole,NoTerminal,Failure";
     let cases = cases::possible(1);
     let case = *cases.iter().find(|case| case.has(values)).unwrap();
     let faults = judge(case, &run::no_lock()).faults.join("; ");
+    assert!(faults.contains("processes ran beside"), "{faults}");
     assert!(faults.contains("statement ran beside"), "{faults}");
 }
