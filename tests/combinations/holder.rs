@@ -27,7 +27,10 @@ impl Holder {
         let caller = match case.setup.input {
             Input::NoTerminal => Caller::Test(shell.start("exec bash job >stdout 2>stderr")),
             Input::Terminal => {
-                let terminal = Terminal::open(&shell);
+                // tmux continues its own child if that is stopped, which is a stated limit. With sh in
+                // between, bash is treated as under sshd or any other terminal.
+                let terminal = Terminal::running(&shell, "sh -c 'PS1=ready bash --norc; exit'");
+                terminal.await_text("ready");
                 // After Ctrl-C, bash would not run a command that followed on the line.
                 terminal.enter("PROMPT_COMMAND='echo $? >status'; bash job >stdout 2>stderr");
                 Caller::InteractiveShell(terminal)
