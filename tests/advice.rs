@@ -114,6 +114,7 @@ fn a_file_size_limit_costs_a_warning_and_still_binds_the_job() {
 }
 
 #[test]
+#[ignore = "needs Python"]
 fn a_refused_system_call_is_named() {
     let server = Server::start();
     server

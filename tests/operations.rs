@@ -64,6 +64,7 @@ fn ending_a_holder() {
 }
 
 #[test]
+#[ignore = "needs jq"]
 fn alerts_and_graphs() {
     let server = Server::with_record();
     server.run(command(3)).exits(1);

@@ -9,6 +9,9 @@ pub const WORKING: &str =
 pub const STANDING_BY: &str =
     "SELECT count(*) FROM pg_stat_activity WHERE query LIKE '% AS bystander' AND state = 'active'";
 
+const PSQL: &str = "psql -d other -c";
+const ASYNCPG: &str = "query.py";
+
 #[derive(Clone, Copy, Debug)]
 enum Stop {
     Term,
@@ -33,10 +36,10 @@ fn next_job(server: &Server, options: &str) -> Process {
     )
 }
 
-fn stop_in_every_way(server: &Server, shell: &Shell, options: &str) {
+fn stop_in_every_way(server: &Server, shell: &Shell, options: &str, clients: &[&str]) {
     server.sql("CREATE DATABASE other");
     let _bystander = bystander(server, shell);
-    for client in ["psql -d other -c", "query.py"] {
+    for client in clients {
         for stop in [
             Stop::Term,
             Stop::KillParent,
@@ -76,23 +79,24 @@ fn stop_in_every_way(server: &Server, shell: &Shell, options: &str) {
 #[test]
 fn over_tcp_with_no_option() {
     let server = Server::start();
-    stop_in_every_way(&server, &server.tcp(), "");
+    stop_in_every_way(&server, &server.tcp(), "", &[PSQL]);
 }
 
 #[test]
 fn over_the_socket_with_no_option() {
     let server = Server::start();
-    stop_in_every_way(&server, &server, "");
+    stop_in_every_way(&server, &server, "", &[PSQL]);
 }
 
 #[test]
-#[ignore = "needs PgBouncer"]
+#[ignore = "needs PgBouncer and Python's asyncpg"]
 fn through_pgbouncer_with_tags() {
     let server = Server::start();
     stop_in_every_way(
         &server,
         &Pooler::start(&server, "transaction", 6),
         "--tag-sessions",
+        &[PSQL, ASYNCPG],
     );
 }
 
@@ -114,7 +118,29 @@ fn a_job_may_use_tcp_while_the_lock_uses_the_socket_and_a_script_counts_too() {
 fn through_a_proxy_with_no_option() {
     let server = Server::start();
     let relay = Relay::to(server.port);
-    stop_in_every_way(&server, &server.over_tcp(relay.port), "");
+    stop_in_every_way(&server, &server.over_tcp(relay.port), "", &[PSQL]);
+}
+
+#[test]
+#[ignore = "needs Python's asyncpg"]
+fn without_libpq_over_tcp() {
+    let server = Server::start();
+    stop_in_every_way(&server, &server.tcp(), "", &[ASYNCPG]);
+}
+
+#[test]
+#[ignore = "needs Python's asyncpg"]
+fn without_libpq_over_the_socket() {
+    let server = Server::start();
+    stop_in_every_way(&server, &server, "", &[ASYNCPG]);
+}
+
+#[test]
+#[ignore = "needs Python's asyncpg"]
+fn without_libpq_through_a_proxy() {
+    let server = Server::start();
+    let relay = Relay::to(server.port);
+    stop_in_every_way(&server, &server.over_tcp(relay.port), "", &[ASYNCPG]);
 }
 
 #[test]
@@ -341,6 +367,7 @@ fn a_stopped_pg_repack_leaves_no_trigger() {
 }
 
 #[test]
+#[ignore = "needs Python"]
 fn a_connection_that_the_server_was_slow_to_accept_is_ended() {
     let server = Server::start();
     // The server's end has inode 0 until it is accepted. So have the host's closed connections, and

@@ -94,6 +94,7 @@ fn any_client_of_a_pooler_on_an_unknown_port_is_waited_for() {
 }
 
 #[test]
+#[ignore = "needs Python"]
 fn a_job_that_talks_only_to_other_services_stops_in_silence() {
     let server = Server::start();
     let talk = |address: &str| {
