@@ -127,7 +127,7 @@ fn read_history(
          DECLARE history NO SCROLL CURSOR FOR {}",
         select(&rows)
     );
-    backend.begin(&declare)?;
+    backend.keep(&declare)?;
     // Read after the cursor's snapshot, so that a run that is missing here has ended or is lost.
     let holders = Holders::read(backend)?;
 
