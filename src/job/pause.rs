@@ -83,6 +83,8 @@ pub struct Stopped {
     /// The parents among those that have been continued, and when each was. script(1) still finds
     /// the SIGCHLD of its child's stop, and then stops itself.
     continued: Vec<(Process, Moment)>,
+    /// The ancestors that have been continued. They are no part of the job.
+    outsiders: HashSet<Pid>,
     /// Those that have to run in spite of the pause, for now.
     awaited: HashSet<Pid>,
 }
@@ -97,7 +99,12 @@ impl Stopped {
         until: Option<Moment>,
     ) {
         for (process, _) in std::mem::take(&mut self.continued) {
-            if process.is_stopped() {
+            if !process.is_stopped() || self.ancestors.iter().any(|it| it.is(process)) {
+                continue;
+            }
+            if self.outsiders.contains(&process.pid) {
+                self.ancestors.push(process);
+            } else {
                 self.add(process);
             }
         }
@@ -241,6 +248,7 @@ impl Stopped {
         if is_settled && let Some(ancestor) = self.ancestors.pop() {
             continue_if_stopped(ancestor);
             self.continued.push((ancestor, Moment::now()));
+            self.outsiders.insert(ancestor.pid);
         }
     }
 
