@@ -136,6 +136,8 @@ impl Parent<'_> {
             std::thread::sleep(pause);
             pause = (pause * 2).min(Duration::from_secs(1));
         }
+        // A server that the job started may be in its group.
+        self.switch.aim_at(None);
         // The monitor may have stopped them for a pause.
         for ancestor in ancestors.into_iter().rev() {
             continue_if_stopped(ancestor);
