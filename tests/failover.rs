@@ -70,7 +70,7 @@ fn a_server_before_13_is_refused() {
     shell
         .run("pglock 1 touch ran")
         .exits(69)
-        .says("it is PostgreSQL 12, and pglock needs 13");
+        .says("it is PostgreSQL 12.22, and pglock needs 13.3");
     assert!(!shell.has("ran"));
 }
 
