@@ -4,6 +4,14 @@ use crate::support::*;
 
 const CANCELLED: &str = "canceling statement due to user request";
 
+/// Returns how many statements the cancelled query had.
+fn await_cancel(relay: &Relay) -> usize {
+    until("the query to cancel", || {
+        relay.cancelled_statements().is_some()
+    });
+    relay.cancelled_statements().unwrap()
+}
+
 /// `port` leads to the server. Another client is blocked on the key all the while.
 pub fn holder_keeps_its_lock(server: &Server, port: u16, options: &str) {
     let relay = Relay::to(port);
@@ -23,7 +31,7 @@ pub fn holder_keeps_its_lock(server: &Server, port: u16, options: &str) {
                     server.sql("DELETE FROM pglock.runs RETURNING 1") != ""
                 });
             }
-            statements = relay.await_cancel();
+            statements = await_cancel(&relay);
             until("the cancel", || {
                 server.log().matches(CANCELLED).count() > cancels
             });
@@ -72,7 +80,7 @@ fn the_first_heartbeat_and_the_release_are_tried_again() {
     let relay = Relay::to(server.port);
     relay.cancel_within("SET default_transaction_isolation", 4);
     let holder = server.over_tcp(relay.port).hold("1", "job");
-    relay.await_cancel();
+    await_cancel(&relay);
     relay.cancel_within("pg_notify", 4);
     server.open("job");
     holder.finish().exits(0).is_silent();

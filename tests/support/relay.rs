@@ -6,9 +6,6 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use super::impostor::message;
-use super::until;
-
 pub struct Relay {
     pub port: u16,
     shared: Arc<Shared>,
@@ -134,12 +131,10 @@ impl Relay {
         self.change(|state| state.cancel_at = Some((text, position)));
     }
 
-    /// Waits for that query, and returns how many statements it had.
-    pub fn await_cancel(&self) -> usize {
-        until("the query to cancel", || {
-            self.shared.state.lock().unwrap().cancel_at.is_none()
-        });
-        self.shared.state.lock().unwrap().statements
+    /// How many statements that query had, once it has come.
+    pub fn cancelled_statements(&self) -> Option<usize> {
+        let state = self.shared.state.lock().unwrap();
+        state.cancel_at.is_none().then_some(state.statements)
     }
 
     pub fn queries(&self) -> usize {
@@ -188,7 +183,9 @@ impl State {
         self.statements = statements.len();
         let cancel = "SELECT pg_catalog.pg_cancel_backend(pg_backend_pid()), pg_sleep(9)";
         statements.insert(position.min(self.statements - 1), cancel);
-        *query = message(b'Q', (statements.join(";") + "\0").as_bytes());
+        let body = statements.join(";") + "\0";
+        let length = (body.len() as u32 + 4).to_be_bytes();
+        *query = [b"Q", &length[..], body.as_bytes()].concat();
     }
 }
 
