@@ -160,15 +160,20 @@ fn dumps_run_together_with_migrations_out_and_repack_runs_alone() {
 
 #[test]
 fn a_maintenance_window_drains_jobs_and_turns_new_ones_away() {
-    let server = Server::start();
+    let server = Server::with_record();
     let [job, window] = ["./import.sh", "./upgrade.sh"].map(|job| recipe(&server, job));
     let _running = server.with("NAME", "running").start(&job);
     server.await_file("running.in");
-    let _window = server.queue_from(&server.with("NAME", "window"), &window);
+    let window = server.queue_from(&server.with("NAME", "window"), &window);
     server.with("NAME", "new").run(&job).exits(0).is_silent();
     server.open("running");
     server.await_file("window.in");
     server.with("NAME", "new").run(&job).exits(0).is_silent();
+    server.control("restart");
+    window.await_stderr("holding window in");
+    server.with("NAME", "new").run(&job).exits(0).is_silent();
+    server.open("window");
+    window.finish().exits(0);
     assert_eq!(server.turns(), "running window");
 }
 
