@@ -1,5 +1,6 @@
 //! Ending a job's sessions harms nobody else, and fails no primary over.
 
+use crate::indirect::HIDDEN;
 use crate::sessions::{STANDING_BY, WORK, WORKING};
 use crate::support::*;
 
@@ -112,9 +113,14 @@ fn a_client_with_the_jobs_source_port_and_another_server_address_is_left_alone()
         ));
         server.await_sql(STANDING_BY, 1);
         holder.signal_monitor(SIGTERM);
+        // The port proves nothing there.
+        if prefix == hidden {
+            holder.await_stderr("keeping the lock until it ends");
+            assert_eq!(server.cancel(WORKING), "t");
+        }
         let said = holder.finish().stderr;
         assert_eq!([server.sql(WORKING), server.sql(STANDING_BY)], ["0", "1"]);
-        assert_eq!(said, "");
+        assert_eq!(said.lines().count(), usize::from(prefix == hidden));
     }
 }
 
@@ -133,4 +139,65 @@ fn with_track_activities_off_only_a_session_at_work_is_busy() {
         .says("ended 1 session");
     working.finish().exits(1);
     idle.batch_execute("SELECT 1").unwrap();
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_client_of_pglocks_role_that_starts_with_another_roles_job_is_left_alone() {
+    let server = Server::start();
+    server.sql("CREATE ROLE odd LOGIN; CREATE TABLE start (); GRANT SELECT ON start TO PUBLIC");
+    let relay = Relay::to(server.port);
+    let shell = server.over_tcp(relay.port).with("PGDATABASE", "postgres");
+    let start = server.session("BEGIN; LOCK start");
+    let psql = |sql| format!("psql -c '\\! gate go' -c '\\c' -c 'TABLE start' -c '{sql}'");
+    let holder = shell.start(&format!("{HIDDEN} pglock -U odd 1 {}", psql(WORK)));
+    server.await_file("go.in");
+    let _bystander = shell.with("PGUSER", "odd").start(&psql(BYSTANDER));
+    server.await_sql(
+        "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'psql'",
+        2,
+    );
+    server.open("go");
+    server.await_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", 2);
+    drop(start);
+    server.await_sql(WORKING, 1);
+    server.await_sql(STANDING_BY, 1);
+    let backend = server.sql(&WORKING.replace("count(*)", "pid"));
+
+    holder.signal_monitor(SIGTERM);
+    holder.await_stderr("keeping the lock");
+    assert!(holder.stderr().contains(&backend));
+    assert_eq!(server.sql(STANDING_BY), "1");
+}
+
+#[test]
+#[ignore = "needs Python and namespaces"]
+fn a_later_client_with_a_port_that_the_job_once_had_is_left_alone() {
+    let server = Server::start();
+    let (port, source) = (server.port, free_port());
+    server.write(
+        "job",
+        &format!(
+            "client.py 127.0.0.1 {port} 'SELECT 1 AS first' {source} & gate first; wait; gate job"
+        ),
+    );
+    let holder = server
+        .tcp()
+        .start(&format!("{HIDDEN} pglock --ttl 3 1 sh job"));
+    let first = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE '% AS first'";
+    server.await_sql(&format!("{first} AND now() > query_start + '1.2 s'"), 1);
+    server.sql(&first.replace("count(*)", "pg_terminate_backend(pid)"));
+    server.open("first");
+    server.await_file("job.in");
+
+    // As with a client in another container, no open socket here shows that the port is in use.
+    let bystander = server.start(&format!(
+        "client.py 127.0.0.1 {port} '{BYSTANDER}' {source}"
+    ));
+    server.await_sql(STANDING_BY, 1);
+    bystander.signal(SIGKILL);
+    bystander.finish();
+    holder.signal_monitor(SIGTERM);
+    holder.finish();
+    assert_eq!(server.sql(STANDING_BY), "1");
 }

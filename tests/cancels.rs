@@ -28,7 +28,7 @@ pub fn holder_keeps_its_lock(server: &Server, port: u16, options: &str) {
             relay.cancel_within(text, position);
             if text == "INSERT INTO" {
                 until("the row", || {
-                    server.sql("DELETE FROM pglock.runs RETURNING 1") != ""
+                    !server.sql("DELETE FROM pglock.runs RETURNING 1").is_empty()
                 });
             }
             statements = await_cancel(&relay);

@@ -115,7 +115,7 @@ fn behind_a_pooler_the_lock_is_kept_until_every_kind_of_statement_has_ended() {
 
 #[test]
 #[ignore = "needs PgBouncer"]
-fn whatever_stops_the_job_the_wait_lasts_until_a_further_signal() {
+fn whatever_stops_the_job_the_wait_lasts_until_a_signal_is_repeated() {
     in_parallel(
         ["parent", "monitor", "revoke", "command", "limit", "evict"],
         |stop| {
@@ -136,12 +136,17 @@ fn whatever_stops_the_job_the_wait_lasts_until_a_further_signal() {
                 _ => {}
             }
             holder.await_stderr("keeping the lock until it ends");
-            throughout(seconds(5), stop, || !server.has("ran"));
-            if stop == "parent" {
-                nix::sys::signal::kill(monitor, SIGTERM).unwrap();
+            holder.await_stderr("comes twice");
+            let target = if stop == "parent" {
+                monitor
             } else {
-                holder.signal(SIGTERM);
+                holder.pid()
+            };
+            for signal in [SIGINT, SIGTERM] {
+                nix::sys::signal::kill(target, signal).unwrap();
             }
+            throughout(seconds(5), stop, || !server.has("ran"));
+            nix::sys::signal::kill(target, SIGTERM).unwrap();
             holder.await_stderr("SQL may still run");
             until("the next job", || server.has("ran"));
         },

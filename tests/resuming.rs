@@ -97,11 +97,10 @@ fn a_nested_pglock_of_another_name_goes_on() {
 fn a_shell_with_job_control_takes_neither_a_pause_nor_a_stop_for_ctrl_z() {
     let server = Server::start();
     // It waits for no command, so it has to be stopped itself.
-    let script = format!(
-        "trap 'sleep .3; echo clean-up >>log; exit 1' TERM; mkfifo never; {PGLOCK} --hold 1
-         while [ -e alive ]; do echo A >>log; read -t .01 <>never; done"
-    );
-    server.write("deploy", &script);
+    let script =
+        "trap 'sleep .3; echo clean-up >>log; exit 1' TERM; mkfifo never; pglock --ttl 8 --hold 1
+         while [ -e alive ]; do echo A >>log; read -t .01 <>never; done";
+    server.write("deploy", script);
     let scene = Scene::on(server, "set -m; bash deploy || echo rollback >>log");
     pause_and_resume(
         &scene.relay,

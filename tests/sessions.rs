@@ -183,7 +183,7 @@ fn a_role_that_may_not_end_them_keeps_the_lock_until_they_end_or_a_signal() {
         holder.signal(SIGTERM);
         holder.await_stderr("may not end the sessions");
         if by_signal {
-            holder.signal(SIGTERM);
+            holder.repeat_signal(SIGTERM);
             holder.finish().dies_of(SIGTERM).says("SQL may still run");
         } else {
             throughout(seconds(4), "the lock", || server.holders(1) == backend);
@@ -308,13 +308,11 @@ fn a_pooled_backend_that_has_gone_on_to_another_client_is_left_alone() {
 }
 
 #[test]
-fn a_run_that_ends_normally_sends_nothing_more() {
+fn a_run_with_no_sql_sends_nothing_more() {
     let server = Server::with_settings("log_statement = all\nlog_line_prefix = '%a '");
     for options in ["", "--tag-sessions"] {
         let log = server.log().len();
-        server.tcp().ok(&format!(
-            "pglock -q {options} 1 psql -c 'SELECT pg_sleep(.3)'"
-        ));
+        server.tcp().ok(&format!("pglock -q {options} 1 sleep .3"));
         let log = &server.log()[log..];
         let round_trips: Vec<&str> = log.lines().filter(|it| it.starts_with("pglock ")).collect();
         let [_first, between @ .., release] = &round_trips[..] else {

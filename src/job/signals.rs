@@ -1,9 +1,11 @@
 //! Catching signals, and remembering how they stood so that the command gets them back.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use libc::{
     SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGIO, SIGPIPE, SIGPROF, SIGQUIT, SIGTERM, SIGURG,
@@ -14,7 +16,11 @@ use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use crate::sys::{self, SignalQueue};
+use crate::time::Moment;
 
+/// A signal that comes twice within this was sent once. timeout(1) sends each to its child and to
+/// its own group.
+pub const COPY_WINDOW: Duration = Duration::from_millis(250);
 /// These ask the job to end.
 pub const TERMINATING: [i32; 4] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT];
 /// A program that does not catch these ignores them.
@@ -36,10 +42,38 @@ pub enum Origin {
 }
 
 /// Which of pglock's two processes caught a signal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Recipient {
     Parent,
     Monitor,
+}
+
+/// The signals that have asked pglock to end, each with when it first did.
+#[derive(Default)]
+pub struct RequestsToEnd(HashMap<(i32, Recipient), Moment>);
+
+impl RequestsToEnd {
+    /// Returns how much longer the job's sessions are waited for, if this signal limits that.
+    ///
+    /// A CI runner sends INT and then TERM, or TERM to one process after the other, and must not free
+    /// the lock under a statement. So only a repeat to one process ends the wait, and at once only
+    /// if waiting is all that we can do.
+    pub fn add(
+        &mut self,
+        signal: i32,
+        recipient: Recipient,
+        now: Moment,
+        can_only_wait: bool,
+    ) -> Option<Duration> {
+        let first_at = *self.0.entry((signal, recipient)).or_insert(now);
+        if now.since(first_at) < COPY_WINDOW {
+            None
+        } else if can_only_wait {
+            Some(Duration::ZERO)
+        } else {
+            Some(Duration::from_secs(5))
+        }
+    }
 }
 
 /// What both processes catch.

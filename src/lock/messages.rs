@@ -88,6 +88,8 @@ pub enum LockEvent {
         can_only_wait: bool,
     },
     SessionsEnded,
+    /// The server will never let us look for them.
+    SessionsOutOfReach,
     /// There will be no job, and the server holds nothing for us.
     GaveUp(Outcome),
     /// The server holds nothing for us any more.

@@ -97,6 +97,10 @@ pub fn reclaim<'a>(worker: &'a Worker<'a>, lost: &OwnLock) -> Option<Holder<'a>>
                 told_of_drop = true;
                 worker.tell(Notice::DatabaseDropped);
             }
+            // There is nowhere to look for the job's sessions from.
+            if orders.end_sessions.is_some() {
+                worker.send(LockEvent::SessionsOutOfReach);
+            }
             // The record has gone with it.
             if orders.record_end.is_some() {
                 worker.send(LockEvent::EndRecorded);

@@ -421,6 +421,13 @@ fn cleanup(lease: &Lease, notice: &CleanupNotice) -> String {
             .collect::<Vec<_>>()
             .join(", ")
     };
+    let way_out = |earlier: &bool| {
+        if *earlier {
+            "a signal"
+        } else {
+            "the same signal, such as TERM or Ctrl-C, comes twice"
+        }
+    };
     match notice {
         CleanupNotice::Ended { count, earlier } => {
             let plural = if *count == 1 { "" } else { "s" };
@@ -431,9 +438,10 @@ fn cleanup(lease: &Lease, notice: &CleanupNotice) -> String {
         }
         CleanupNotice::Denied { backends, earlier } => format!(
             "this role may not end the sessions that {} left (backend {}); keeping the lock \
-             until they end, or until a signal",
+             until they end, or until {}",
             whose(earlier),
-            list(backends)
+            list(backends),
+            way_out(earlier)
         ),
         CleanupNotice::Awaited {
             backends,
@@ -453,21 +461,33 @@ fn cleanup(lease: &Lease, notice: &CleanupNotice) -> String {
             };
             format!(
                 "a statement that {} may have sent is still running (backend {}); keeping the \
-                 lock until it ends{limit}, or until a signal; {advice}",
+                 lock until it ends{limit}, or until {}; {advice}",
                 whose(earlier),
-                list(backends)
+                list(backends),
+                way_out(earlier)
             )
         }
-        CleanupNotice::StatementQueued => format!(
-            "a pooler has not closed the job's connection, and could yet pass its statement \
-             on; keeping the lock until then, for at most {}, or until a signal",
-            brief(lease.ttl)
+        CleanupNotice::LeftRunning { backends } => format!(
+            "the job has left a statement running (backend {}); keeping the lock until it ends; \
+             TERM or Ctrl-C cancels it where pglock may, and a repeat ends the wait",
+            list(backends)
+        ),
+        CleanupNotice::ConnectionStillOpen => format!(
+            "a server or a pooler has not closed the job's connection, so its statement may be \
+             running or queued; keeping the lock until then, for at most {}, or until {}",
+            brief(lease.ttl),
+            way_out(&false)
         ),
         CleanupNotice::Linger { backends, earlier } => format!(
             "the sessions that {} left (backend {}) were terminated and are still there; \
-             keeping the lock until they end, or until a signal",
+             keeping the lock until they end, or until {}",
             whose(earlier),
-            list(backends)
+            list(backends),
+            way_out(earlier)
+        ),
+        CleanupNotice::OutOfReach => format!(
+            "cannot reach the server to end the job's SQL; trying until the lease ends, or until {}",
+            way_out(&false)
         ),
         CleanupNotice::Unidentified { tagged: true } => "the job's SQL may still run: not all of \
             its connections were seen with its tag; a program that names itself must include \

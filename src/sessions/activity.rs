@@ -10,7 +10,7 @@ use crate::db::signal::BackendId;
 use crate::db::sql::{BACKEND_START, LOCKS, NOW};
 use crate::list::identity::Identity;
 use crate::pg::{DbError, Row};
-use crate::sys::{self, TcpSocket, TcpState};
+use crate::sys::{self, TcpSocket, TcpState, UnixSocket};
 use crate::time::Moment;
 
 const STATEMENT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -172,19 +172,11 @@ impl Sessions {
         all.retain(|session| session.id.pid != backend.pid);
         let tcp_sockets = sys::tcp_sockets().unwrap_or_default();
         note_links(&mut all, &tcp_sockets, port);
-        let half_closed = tcp_sockets
-            .iter()
-            .filter(|it| it.state == TcpState::ClosedHere);
 
         let addresses = backend.connection.tcp_addresses();
         Ok(Self {
             all,
-            half_closed: half_closed
-                .map(|it| SocketAddress::Tcp {
-                    local: it.local,
-                    peer: it.peer,
-                })
-                .collect(),
+            half_closed: half_closed(&tcp_sockets),
             is_pooled: backend.server.pooled,
             own_peer: addresses.map(|(_, peer)| peer),
             own_client,
@@ -194,6 +186,13 @@ impl Sessions {
             round_trip,
             drift: seconds(step.abs()),
         })
+    }
+
+    /// The sessions at work whose times and address our role may not see.
+    pub fn hidden(&self) -> impl Iterator<Item = &Session> {
+        self.all
+            .iter()
+            .filter(|it| it.is_running() && it.began.is_none())
     }
 
     /// The other sessions that a pooler would keep in one pool with this one.
@@ -235,6 +234,31 @@ fn in_transaction(backend: &mut Backend) -> Result<Option<HashSet<i32>>, DbError
             .filter_map(|row| row.optional("pid"))
             .collect()
     }))
+}
+
+fn half_closed(tcp_sockets: &[TcpSocket]) -> HashSet<SocketAddress> {
+    let mut addresses = HashSet::new();
+    for &TcpSocket {
+        local, peer, state, ..
+    } in tcp_sockets
+    {
+        if state == TcpState::ClosedHere {
+            addresses.insert(SocketAddress::Tcp { local, peer });
+        }
+    }
+    for (
+        peer_inode,
+        UnixSocket {
+            name,
+            peer_inode: client,
+        },
+    ) in sys::unix_sockets().unwrap_or_default()
+    {
+        if client == 0 {
+            addresses.insert(SocketAddress::Unix { name, peer_inode });
+        }
+    }
+    addresses
 }
 
 /// `port` is the one that the server listens on.

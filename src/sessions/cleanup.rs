@@ -1,22 +1,22 @@
-//! Ending the sessions that a stopped job left on the server, and waiting until they are gone.
+//! Ending the sessions that a job left on the server, and waiting until they are gone.
 //!
 //! Each round reads the sessions (`activity`), finds the job's (`matching`), and ends those that
-//! are surely its own (`signal`). The others are only waited for.
+//! are surely its own (`targets`). The others are only waited for.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use super::activity::{IS_CLIENT, Link, Session, Sessions};
-use super::evidence::{JobSessions, ServerClock};
+use super::activity::{IS_CLIENT, Sessions};
+use super::evidence::{JobEnd, JobSessions, ServerClock};
 use super::matching::{self, IN_FLIGHT, Verdict};
 use super::sockets::found::DeadSockets;
 use super::tag::key_tag;
+use super::targets::{Stage, Targets};
 use crate::db::backend::Backend;
-use crate::db::signal::{self, BackendId};
 use crate::db::sql::join;
 use crate::key::Key;
 use crate::pg::DbError;
@@ -25,9 +25,10 @@ use crate::time::Moment;
 
 /// The pause between rounds grows from the first of these to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(500)];
-/// How long a session gets to act on a cancel before it is terminated.
-const CANCEL_GRACE: Duration = Duration::from_millis(500);
 const LINGER_WARNING_AFTER: Duration = Duration::from_secs(3);
+/// A job that has ended by itself has most likely left nothing, and its backends may be slow to
+/// exit. So a wait for it is told of later.
+const PATIENCE_AFTER_OWN_END: Duration = Duration::from_secs(2);
 
 /// What there is to tell the user. `earlier` says that the sessions are an earlier run's.
 #[derive(Clone, Debug)]
@@ -47,11 +48,16 @@ pub enum CleanupNotice {
         is_likely: bool,
         tagged: bool,
     },
-    StatementQueued,
+    /// A job that succeeded has left these statements.
+    LeftRunning {
+        backends: Vec<i32>,
+    },
+    ConnectionStillOpen,
     Linger {
         backends: Vec<i32>,
         earlier: bool,
     },
+    OutOfReach,
     Unidentified {
         tagged: bool,
     },
@@ -70,43 +76,48 @@ pub enum CleanupProgress {
 }
 
 pub struct Cleanup {
+    /// It can change from `Succeeded` to `Failed` between rounds.
+    pub end: JobEnd,
     /// `None` for earlier runs, which are known only by their tags.
-    sockets: Option<Arc<DeadSockets>>,
-    job: Option<JobSessions>,
+    job: Option<EndedJob>,
     tags: Vec<String>,
-    clock: Option<ServerClock>,
     /// No wait on weak evidence, or for a server that does not tell, lasts longer.
     ttl: Duration,
-    targets: Vec<Target>,
-    /// Until then, each round looks for more. `None` until the first reading.
-    search_until: Option<Moment>,
-    /// Whether a statement may still arrive meanwhile.
-    awaits_arrival: bool,
-    /// Whether that is because a pooler has it in its queue.
-    is_queued: bool,
-    told_of_queue: bool,
+    began: Moment,
+    search: Search,
+    targets: Targets,
     /// Whether the job may have sessions besides.
     may_miss: bool,
-    failing_since: Option<Moment>,
-    ended: usize,
-    told_of_waiting: bool,
-    told_of_lingering: bool,
-    began: Moment,
+    told: Told,
 }
 
-struct Target {
-    session: Session,
-    verdict: Verdict,
-    stage: Stage,
-    found_at: Moment,
+struct EndedJob {
+    sockets: Arc<DeadSockets>,
+    clock: Option<ServerClock>,
+    /// What the sockets lead to, from the first reading on.
+    traced: Option<JobSessions>,
 }
 
+/// How far the search for the job's sessions has come.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Found,
-    Cancelled(Moment),
-    Terminated(Moment),
-    Denied,
+enum Search {
+    /// No reading has succeeded yet.
+    NotBegun,
+    /// A statement may be on its way.
+    AwaitsArrival,
+    /// The other end of one of the job's connections is still open, and no session explains that.
+    AwaitsClose,
+    /// Only the targets are left to wait for.
+    Settled,
+}
+
+/// What the user has been told of.
+#[derive(Default)]
+struct Told {
+    denied: usize,
+    waiting: bool,
+    open_connection: bool,
+    lingering: bool,
 }
 
 /// An expression for whether no session has a tag of these keys, in any database.
@@ -130,43 +141,36 @@ impl Cleanup {
         clock: Option<ServerClock>,
         ttl: Duration,
     ) -> Self {
+        // A daemon's sessions have the tag too.
+        let tags = if sockets.has_daemons {
+            Vec::new()
+        } else {
+            Vec::from_iter(tag)
+        };
         Self {
-            sockets: Some(sockets),
-            clock,
-            ..Self::of_earlier_runs(tag.into_iter().collect(), ttl)
+            end: sockets.end,
+            job: Some(EndedJob {
+                sockets,
+                clock,
+                traced: None,
+            }),
+            ..Self::of_earlier_runs(tags, ttl)
         }
     }
 
     /// `tags` are whole tags, or their starts.
     pub fn of_earlier_runs(tags: Vec<String>, ttl: Duration) -> Self {
-        let began = Moment::now();
         Self {
-            sockets: None,
+            end: JobEnd::Stopped,
             job: None,
             tags,
-            clock: None,
             ttl,
-            targets: Vec::new(),
-            search_until: None,
-            awaits_arrival: false,
-            is_queued: false,
-            told_of_queue: false,
+            began: Moment::now(),
+            search: Search::NotBegun,
+            targets: Targets::default(),
             may_miss: false,
-            failing_since: None,
-            ended: 0,
-            told_of_waiting: false,
-            told_of_lingering: false,
-            began,
+            told: Told::default(),
         }
-    }
-
-    /// Whether the user has been told of a session that we can only wait for.
-    fn can_only_wait(&self) -> bool {
-        (self.told_of_queue && self.is_queued)
-            || self.targets.iter().any(|target| {
-                target.stage == Stage::Denied
-                    || (self.told_of_waiting && target.verdict <= Verdict::Dropped)
-            })
     }
 
     /// Ends whatever is there.
@@ -175,282 +179,193 @@ impl Cleanup {
         backend: &mut Backend,
         notify: &dyn Fn(CleanupNotice),
     ) -> Result<CleanupProgress, DbError> {
-        let earlier = self.sockets.is_none();
-        match Sessions::read(backend, self.clock) {
-            Ok(sessions) => {
-                self.failing_since = None;
-                self.follow_targets(&sessions);
-                self.search(backend, &sessions);
-            }
-            Err(error) if error.is_rejection => {
-                let failing_for = self.failing_since.get_or_insert_with(Moment::now).elapsed();
-                if error.is(&SqlState::INSUFFICIENT_PRIVILEGE) || failing_for > self.ttl {
-                    notify(CleanupNotice::Abandoned);
-                    return Ok(CleanupProgress::Done {
-                        has_given_up: self.may_miss,
-                    });
-                }
-                return Ok(CleanupProgress::Waiting {
-                    can_only_wait: self.can_only_wait(),
-                    pause: PAUSES[1],
-                });
-            }
+        let sessions = match Sessions::read(backend, self.job.as_ref().and_then(|job| job.clock)) {
+            Ok(sessions) => sessions,
+            Err(error) if error.is_rejection => return Ok(self.after_rejection(&error, notify)),
             Err(error) => return Err(error),
+        };
+        self.targets.follow(&sessions);
+        // A pooler takes a moment to pass a statement on, and to close a dead client's connection.
+        if self.search != Search::Settled || sessions.read_at < self.began + 2 * IN_FLIGHT {
+            self.look_for_targets(backend, &sessions);
+        }
+        if self.end != JobEnd::Stopped {
+            self.keep_only_statements(&sessions);
         }
         if self.began.elapsed() >= self.ttl {
-            self.may_miss |= self.is_queued
-                && self
-                    .targets
-                    .iter()
-                    .all(|it| it.verdict == Verdict::Possible);
-            self.awaits_arrival = false;
-            self.may_miss |= self
-                .targets
-                .iter()
-                .any(|target| target.verdict == Verdict::Possible);
-            self.targets
-                .retain(|target| target.verdict != Verdict::Possible);
+            self.give_up_weak_evidence();
+        }
+        if self.targets.all.is_empty() && self.search == Search::Settled {
+            return Ok(self.finish(notify));
         }
 
-        if self.targets.is_empty() && !self.awaits_arrival {
-            if self.ended > 0 {
-                notify(CleanupNotice::Ended {
-                    count: self.ended,
-                    earlier,
-                });
-            }
-            if self.may_miss && !earlier {
-                notify(CleanupNotice::Unidentified {
-                    tagged: !self.tags.is_empty(),
-                });
-            }
-            return Ok(CleanupProgress::Done {
-                has_given_up: self.may_miss,
-            });
+        if self.end != JobEnd::Succeeded {
+            self.targets.signal(backend)?;
         }
-        let denied_before = self.backends(|target| target.stage == Stage::Denied).len();
-        self.signal(backend)?;
-        self.tell(denied_before, notify);
-        let pause = (self.began.elapsed() / 4).clamp(PAUSES[0], PAUSES[1]);
+        self.tell(notify);
         Ok(CleanupProgress::Waiting {
             can_only_wait: self.can_only_wait(),
-            pause,
+            pause: (self.began.elapsed() / 4).clamp(PAUSES[0], PAUSES[1]),
         })
     }
 
-    /// Drops the targets that are over.
-    fn follow_targets(&mut self, sessions: &Sessions) {
-        let by_pid: HashMap<i32, &Session> =
-            sessions.all.iter().map(|it| (it.id.pid, it)).collect();
-        self.targets.retain_mut(|target| {
-            let Some(now) = by_pid
-                .get(&target.session.id.pid)
-                .filter(|now| now.id == target.session.id)
-            else {
-                return false;
+    fn after_rejection(&self, error: &DbError, notify: &dyn Fn(CleanupNotice)) -> CleanupProgress {
+        let is_denied = error.is(&SqlState::INSUFFICIENT_PRIVILEGE);
+        let has_found_one = self
+            .targets
+            .all
+            .iter()
+            .any(|it| it.verdict > Verdict::Possible);
+        if !is_denied && (has_found_one || self.began.elapsed() < self.ttl) {
+            return CleanupProgress::Waiting {
+                can_only_wait: self.can_only_wait(),
+                pause: PAUSES[1],
             };
-            match target.verdict {
-                Verdict::Direct => true,
-                _ if !now.is_busy => false,
-                Verdict::Dropped | Verdict::OwnBackend => true,
-                _ if now.continues(&target.session) => true,
-                Verdict::Possible => false,
-                // It may be the next statement of a batch, or another client's.
-                Verdict::Unnoticed | Verdict::Likely | Verdict::OwnStatement => {
-                    *target = Target {
-                        session: (*now).clone(),
-                        verdict: Verdict::Possible,
-                        stage: Stage::Found,
-                        found_at: Moment::now(),
-                    };
-                    true
-                }
-            }
-        });
+        }
+        if self.end == JobEnd::Stopped || has_found_one {
+            notify(CleanupNotice::Abandoned);
+        }
+        CleanupProgress::Done {
+            has_given_up: self.may_miss,
+        }
     }
 
-    /// Adds the sessions that may be the job's. A pooler takes a moment to pass a statement on, and
-    /// to close a dead client's connection, so the first rounds all do this.
-    fn search(&mut self, backend: &Backend, sessions: &Sessions) {
-        if self
-            .search_until
-            .is_some_and(|until| sessions.read_at > until)
-            && !self.awaits_arrival
-        {
-            return;
-        }
-        if let (Some(sockets), None) = (&self.sockets, &self.job) {
-            self.job = Some(sockets.trace(backend.connection.socket().as_fd(), backend.pid));
-        }
-        self.search_until
-            .get_or_insert_with(|| Moment::after(IN_FLIGHT));
-        let matches = matching::find(sessions, self.job.as_ref(), &self.tags);
-        self.awaits_arrival = matches
-            .in_flight_until
-            .is_some_and(|until| sessions.read_at < until);
-        self.is_queued = false;
-        if let Some(job) = &mut self.job
-            && sessions.read_at > job.ended_at + IN_FLIGHT / 2
-        {
+    fn look_for_targets(&mut self, backend: &Backend, sessions: &Sessions) {
+        let mut job = self.job.as_mut().map(|job| {
+            let trace = || {
+                job.sockets
+                    .trace(backend.connection.socket().as_fd(), backend.pid)
+            };
+            job.traced.get_or_insert_with(trace)
+        });
+        let matches = matching::find(sessions, job.as_deref(), self.end, &self.tags);
+        if let Some(job) = &mut job {
+            job.sockets
+                .retain(|socket| !matches.explained.contains(&socket.address));
+            let has_had_time =
+                sessions.read_at > job.ended_at + IN_FLIGHT / 2 + sessions.round_trip;
             for socket in &mut job.sockets {
-                if matches.unnoticed.contains(&socket.address) {
+                if has_had_time && matches.unnoticed.contains(&socket.address) {
                     socket.unnoticed_at = Some(sessions.read_at);
                 }
             }
-            self.is_queued = !matches.unnoticed.is_empty();
         }
-        self.may_miss |= matches.may_be_hidden;
-
-        if let Some(job) = &mut self.job
-            && !matches.explained.is_empty()
+        self.search = if !matches.unnoticed.is_empty() {
+            Search::AwaitsClose
+        } else if matches
+            .in_flight_until
+            .is_some_and(|until| sessions.read_at < until)
         {
-            job.sockets
-                .retain(|socket| !matches.explained.contains(&socket.address));
-            // What only seemed to fit those sockets is somebody else's.
-            self.targets.retain(|target| {
-                target.verdict > Verdict::Likely
-                    || matches.verdicts.contains_key(&target.session.id.pid)
-            });
-        }
-        for session in &sessions.all {
-            let Some(&verdict) = matches.verdicts.get(&session.id.pid) else {
-                continue;
-            };
-            match self
-                .targets
-                .iter_mut()
-                .find(|target| target.session.id == session.id)
-            {
-                // It has had a rival. If that has ended since, it may have been the job's statement.
-                Some(target)
-                    if target.verdict == Verdict::Likely && session.link != Link::Closed => {}
-                Some(target) => target.verdict = target.verdict.max(verdict),
-                None => self.targets.push(Target {
-                    session: session.clone(),
-                    verdict,
-                    stage: Stage::Found,
-                    found_at: Moment::now(),
-                }),
-            }
-        }
-    }
-
-    /// A direct session is terminated. Any other is first cancelled, which is safe behind
-    /// Pgpool-II. One statement does that for all the sessions of a role.
-    fn signal(&mut self, backend: &mut Backend) -> Result<(), DbError> {
-        let is_due = |target: &&mut Target| {
-            target.stage == Stage::Found && target.verdict > Verdict::Dropped
+            Search::AwaitsArrival
+        } else {
+            Search::Settled
         };
-        let mut due: Vec<&mut Target> = self.targets.iter_mut().filter(is_due).collect();
-        let kind = |target: &Target| (target.verdict, target.session.role);
-        due.sort_by_key(|target| kind(target));
-        for group in due.chunk_by_mut(|left, right| kind(left) == kind(right)) {
-            let ids: Vec<&BackendId> = group.iter().map(|target| &target.session.id).collect();
-            let stage = match group[0].verdict {
-                Verdict::Direct => {
-                    stage_after(signal::terminate_direct(backend, &ids), Stage::Terminated)?
-                }
-                Verdict::OwnBackend => {
-                    stage_after(signal::cancel(backend, &ids), Stage::Cancelled)?
-                }
-                _ => {
-                    let sessions = group.iter().map(|target| &target.session);
-                    let starts: Vec<&str> =
-                        sessions.filter_map(|it| it.work[1].as_deref()).collect();
-                    stage_after(
-                        signal::cancel_statements(backend, &ids, &starts),
-                        Stage::Cancelled,
-                    )?
-                }
-            };
-            let Some(stage) = stage else {
-                continue;
-            };
-            if stage != Stage::Denied {
-                self.ended += group.len();
-            }
-            for target in group {
-                target.stage = stage;
-            }
-        }
-
-        let until = Moment::after(PAUSES[1]);
-        for target in &mut self.targets {
-            let ignores_cancel =
-                matches!(target.stage, Stage::Cancelled(at) if at.elapsed() >= CANCEL_GRACE);
-            if ignores_cancel && !until.has_passed() {
-                let stage = stage_after(
-                    signal::terminate(backend, &target.session.id),
-                    Stage::Terminated,
-                )?;
-                target.stage = stage.unwrap_or(target.stage);
-            }
-        }
-        Ok(())
+        self.may_miss |= matches.may_be_hidden;
+        self.targets.add(sessions, &matches);
     }
 
-    fn tell(&mut self, denied_before: usize, notify: &dyn Fn(CleanupNotice)) {
-        let earlier = self.sockets.is_none();
-        let backends = self.backends(|target| target.stage == Stage::Denied);
-        if backends.len() > denied_before {
-            notify(CleanupNotice::Denied { backends, earlier });
+    /// After a job's own end, a backend with no statement is on its way out.
+    fn keep_only_statements(&mut self, sessions: &Sessions) {
+        let mut at_work = HashSet::new();
+        for session in &sessions.all {
+            // What we do not cancel could be waiting for our own key.
+            let may_never_end = self.end == JobEnd::Succeeded && session.waits_for_advisory_lock;
+            if session.is_active && !may_never_end {
+                at_work.insert(session.id.pid);
+            }
         }
-
-        let backends = self.backends(|target| {
-            target.verdict <= Verdict::Dropped && target.found_at.elapsed() > IN_FLIGHT
+        self.targets.all.retain(|target| {
+            target.verdict > Verdict::Possible && at_work.contains(&target.session.id.pid)
         });
-        if !backends.is_empty() && !self.told_of_waiting {
-            self.told_of_waiting = true;
-            let is_likely = self.targets.iter().any(|target| {
-                matches!(
-                    target.verdict,
-                    Verdict::Unnoticed | Verdict::Likely | Verdict::Dropped
-                )
-            });
-            notify(CleanupNotice::Awaited {
-                backends,
-                earlier,
-                is_likely,
+    }
+
+    fn give_up_weak_evidence(&mut self) {
+        let targets = &mut self.targets.all;
+        let count = targets.len();
+        targets.retain(|target| target.verdict > Verdict::Possible);
+        self.may_miss |=
+            targets.len() < count || (self.search == Search::AwaitsClose && targets.is_empty());
+        self.search = Search::Settled;
+    }
+
+    fn finish(&self, notify: &dyn Fn(CleanupNotice)) -> CleanupProgress {
+        let (count, earlier) = (self.targets.ended, self.job.is_none());
+        if count > 0 {
+            notify(CleanupNotice::Ended { count, earlier });
+        }
+        if self.may_miss && !earlier {
+            notify(CleanupNotice::Unidentified {
                 tagged: !self.tags.is_empty(),
             });
         }
+        CleanupProgress::Done {
+            has_given_up: self.may_miss,
+        }
+    }
 
-        if self.is_queued
-            && !self.told_of_queue
-            && !self.told_of_waiting
-            && self.began.elapsed() > 2 * IN_FLIGHT
-        {
-            self.told_of_queue = true;
-            notify(CleanupNotice::StatementQueued);
+    /// The strongest verdict that gets no signal.
+    fn strongest_awaited(&self) -> Verdict {
+        match self.end {
+            JobEnd::Succeeded => Verdict::Direct,
+            JobEnd::Stopped | JobEnd::Failed => Verdict::Dropped,
+        }
+    }
+
+    /// Whether the user has been told of a session that we can only wait for.
+    fn can_only_wait(&self) -> bool {
+        (self.told.open_connection && self.search == Search::AwaitsClose)
+            || self.targets.all.iter().any(|target| {
+                target.stage == Stage::Denied
+                    || (self.told.waiting && target.verdict <= self.strongest_awaited())
+            })
+    }
+
+    fn tell(&mut self, notify: &dyn Fn(CleanupNotice)) {
+        let earlier = self.job.is_none();
+        let backends = self.targets.backends(|it| it.stage == Stage::Denied);
+        if backends.len() > self.told.denied {
+            self.told.denied = backends.len();
+            notify(CleanupNotice::Denied { backends, earlier });
         }
 
-        let backends = self.backends(|target| {
+        let strongest = self.strongest_awaited();
+        let backends = self
+            .targets
+            .backends(|it| it.verdict <= strongest && it.found_at.elapsed() > IN_FLIGHT);
+        if !backends.is_empty() && !self.told.waiting {
+            self.told.waiting = true;
+            let is_likely = |verdict| verdict > Verdict::Possible && verdict <= strongest;
+            notify(if self.end == JobEnd::Succeeded {
+                CleanupNotice::LeftRunning { backends }
+            } else {
+                CleanupNotice::Awaited {
+                    backends,
+                    earlier,
+                    is_likely: self.targets.all.iter().any(|it| is_likely(it.verdict)),
+                    tagged: !self.tags.is_empty(),
+                }
+            });
+        }
+
+        let patience = match self.end {
+            JobEnd::Stopped => 2 * IN_FLIGHT,
+            JobEnd::Failed | JobEnd::Succeeded => PATIENCE_AFTER_OWN_END,
+        };
+        if self.search == Search::AwaitsClose
+            && !self.told.open_connection
+            && !self.told.waiting
+            && self.began.elapsed() > patience
+        {
+            self.told.open_connection = true;
+            notify(CleanupNotice::ConnectionStillOpen);
+        }
+
+        let backends = self.targets.backends(|target| {
             matches!(target.stage, Stage::Terminated(at) if at.elapsed() >= LINGER_WARNING_AFTER)
         });
-        if !backends.is_empty() && !self.told_of_lingering {
-            self.told_of_lingering = true;
+        if !backends.is_empty() && !self.told.lingering {
+            self.told.lingering = true;
             notify(CleanupNotice::Linger { backends, earlier });
         }
-    }
-
-    fn backends(&self, is_wanted: impl Fn(&Target) -> bool) -> Vec<i32> {
-        self.targets
-            .iter()
-            .filter(|target| is_wanted(target))
-            .map(|it| it.session.id.pid)
-            .collect()
-    }
-}
-
-/// `None` if the signal has to be sent again.
-fn stage_after(
-    sent: Result<(), DbError>,
-    stage: fn(Moment) -> Stage,
-) -> Result<Option<Stage>, DbError> {
-    match sent {
-        Ok(()) => Ok(Some(stage(Moment::now()))),
-        Err(error) if error.is(&SqlState::INSUFFICIENT_PRIVILEGE) => Ok(Some(Stage::Denied)),
-        Err(error) if error.is_rejection => Ok(None),
-        Err(error) => Err(error),
     }
 }

@@ -5,6 +5,17 @@ use std::time::Duration;
 
 use crate::time::Moment;
 
+/// How the job ended, which decides what is done about its sessions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobEnd {
+    /// It was cut short. Whatever may be its statement is cancelled or waited for.
+    Stopped,
+    /// The command failed by itself. Nothing is waited for on weak evidence.
+    Failed,
+    /// Nothing is cancelled, and only what is proved to be the job's is waited for.
+    Succeeded,
+}
+
 #[derive(Clone, Debug)]
 pub struct JobSessions {
     pub sockets: Vec<JobSocket>,
@@ -77,6 +88,16 @@ impl JobSocket {
             backend: None,
         }
     }
+
+    /// Whether it may have sent a statement that has had no answer.
+    pub fn may_await_answer(&self) -> bool {
+        match self.traffic {
+            Some(traffic) if self.was_read_frozen => {
+                traffic.has_logged_in && traffic.exchange != Exchange::Answered
+            }
+            _ => true,
+        }
+    }
 }
 
 /// What the server's clock showed, in seconds since 1970, within a round trip that began at
@@ -102,6 +123,9 @@ pub enum SocketAddress {
         local: SocketAddr,
         peer: SocketAddr,
     },
-    /// Connected to a Unix socket of this name, which is of the kind that PostgreSQL uses.
-    Unix(Vec<u8>),
+    /// Connected to a Unix socket whose name is of the kind that PostgreSQL uses.
+    Unix {
+        name: Vec<u8>,
+        peer_inode: u64,
+    },
 }

@@ -11,15 +11,13 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use super::activity::{Link, Session, Sessions, Span};
-use super::evidence::{Exchange, JobSessions, JobSocket, SocketAddress, Traffic};
+use super::evidence::{Exchange, JobEnd, JobSessions, JobSocket, SocketAddress, Traffic};
 use crate::time::Moment;
 
 /// The kernel counts in ticks of up to 10 ms.
 const TICK: Duration = Duration::from_millis(12);
 /// How long after its send a statement begins on a busy machine, beside the round trip.
 const BEGIN_TIME: Duration = Duration::from_millis(150);
-/// The same on a machine that is not busy.
-const QUICK_BEGIN_TIME: Duration = Duration::from_millis(25);
 /// How long a statement can be on its way after the job's death, and after its send.
 pub const IN_FLIGHT: Duration = Duration::from_millis(250);
 const LONGEST_WAY: Duration = Duration::from_millis(1500);
@@ -31,7 +29,7 @@ const LARGEST_DRIFT: Duration = Duration::from_secs(1);
 pub enum Verdict {
     /// It may be the job's statement. Wait for it, but for at most the ttl.
     Possible,
-    /// It would be `OwnStatement`, but the pooler has not noticed the job's death. Wait for it.
+    /// It has no rival, but the other end of the job's socket does not yet bear it out. Wait for it.
     Unnoticed,
     /// It began as the job sent one. Wait for it.
     Likely,
@@ -54,9 +52,9 @@ pub struct Matches {
     pub explained: HashSet<SocketAddress>,
     /// Until then, a statement that the job sent may still arrive.
     pub in_flight_until: Option<Moment>,
-    /// The sockets that await an answer, and whose other end has not noticed the job's death.
-    /// PgBouncer does not read from a client in its queue, and runs that client's statement when
-    /// its turn comes.
+    /// The sockets that may await an answer, and whose other end has not noticed the job's death.
+    /// A backend does not read during a statement. Nor does PgBouncer read from a client in its
+    /// queue, and it runs that client's statement when its turn comes.
     pub unnoticed: HashSet<SocketAddress>,
     /// Whether one of the job's statements may be among those that our role cannot see.
     pub may_be_hidden: bool,
@@ -71,43 +69,65 @@ struct Candidates<'a> {
 }
 
 impl Matches {
-    fn add(&mut self, session: &Session, verdict: Verdict) {
+    /// A verdict below `weakest` is passed over.
+    fn add(&mut self, session: &Session, verdict: Verdict, weakest: Verdict) {
         // It may be waiting for our own key.
-        let verdict = match verdict {
-            Verdict::Unnoticed | Verdict::Likely | Verdict::Dropped
-                if session.waits_for_advisory_lock =>
-            {
-                Verdict::Possible
-            }
-            _ => verdict,
+        let verdict = if verdict <= Verdict::Dropped && session.waits_for_advisory_lock {
+            Verdict::Possible
+        } else {
+            verdict
         };
-        let known = self.verdicts.entry(session.id.pid).or_insert(verdict);
-        *known = verdict.max(*known);
+        if verdict >= weakest {
+            let known = self.verdicts.entry(session.id.pid).or_insert(verdict);
+            *known = verdict.max(*known);
+        }
+    }
+
+    fn await_arrival(&mut self, until: Moment) {
+        self.in_flight_until = self.in_flight_until.max(Some(until));
+    }
+}
+
+impl JobEnd {
+    /// The weakest verdict that is acted on. `is_recent` says that the evidence is from the job's
+    /// last moments. Most connections that closed before did so in the ordinary way.
+    fn weakest(self, is_recent: bool) -> Verdict {
+        match self {
+            Self::Stopped if is_recent => Verdict::Possible,
+            Self::Failed if is_recent => Verdict::Unnoticed,
+            _ => Verdict::Dropped,
+        }
     }
 }
 
 /// `job` is `None` for earlier runs, which are known only by their tags.
-pub fn find(sessions: &Sessions, job: Option<&JobSessions>, tags: &[String]) -> Matches {
+pub fn find(
+    sessions: &Sessions,
+    job: Option<&JobSessions>,
+    end: JobEnd,
+    tags: &[String],
+) -> Matches {
     let mut matches = Matches::default();
     if let Some(job) = job {
-        find_by_sockets(sessions, job, tags, &mut matches);
+        find_by_sockets(sessions, job, end, tags, &mut matches);
     }
     for session in sessions
         .all
         .iter()
         .filter(|it| it.is_busy && it.has_tag(tags))
     {
-        match session.link {
-            Link::Closed => matches.add(session, Verdict::OwnBackend),
+        let verdict = match session.link {
+            Link::Closed => Verdict::OwnBackend,
             // Its client is alive, and the job is not.
-            Link::Open => {}
+            Link::Open => continue,
             Link::Unknown
                 if sessions.may_be_pooled(session) && !is_on_own_socket(sessions, session, job) =>
             {
-                matches.add(session, Verdict::Possible)
+                Verdict::Possible
             }
-            Link::Unknown => matches.add(session, Verdict::OwnStatement),
-        }
+            Link::Unknown => Verdict::OwnStatement,
+        };
+        matches.add(session, verdict, end.weakest(true));
     }
     matches
 }
@@ -116,14 +136,71 @@ pub fn find(sessions: &Sessions, job: Option<&JobSessions>, tags: &[String]) -> 
 fn is_on_own_socket(sessions: &Sessions, session: &Session, job: Option<&JobSessions>) -> bool {
     let file = format!(".s.PGSQL.{}", sessions.port);
     let leads_to_server = |socket: &JobSocket| match &socket.address {
-        SocketAddress::Unix(name) => String::from_utf8_lossy(name).contains(&file),
+        SocketAddress::Unix { name, .. } => String::from_utf8_lossy(name).contains(&file),
         SocketAddress::Tcp { .. } => false,
     };
     let is_local = session.client.is_none() && session.began.is_some();
     is_local && job.is_some_and(|job| job.sockets.iter().any(leads_to_server))
 }
 
-fn find_by_sockets(sessions: &Sessions, job: &JobSessions, tags: &[String], matches: &mut Matches) {
+fn find_by_sockets(
+    sessions: &Sessions,
+    job: &JobSessions,
+    end: JobEnd,
+    tags: &[String],
+    matches: &mut Matches,
+) {
+    let unexplained = find_direct(sessions, job, end, matches);
+    let mut running: Vec<&Session> = sessions.all.iter().filter(|it| it.is_running()).collect();
+    running.retain(|session| !matches.verdicts.contains_key(&session.id.pid));
+    let wait_for_all_since = |since: Moment, is_recent: bool, matches: &mut Matches| {
+        let last_start = job.ended_at + IN_FLIGHT;
+        for session in &running {
+            if session
+                .began
+                .is_none_or(|began| began.overlaps(since, last_start))
+            {
+                matches.add(session, Verdict::Possible, end.weakest(is_recent));
+            }
+        }
+    };
+    if job.has_unread {
+        wait_for_all_since(job.began_at, true, matches);
+    }
+
+    let mut all = Vec::new();
+    for socket in unexplained {
+        match socket.traffic {
+            Some(traffic) => all.push(candidates(sessions, &running, job, socket, traffic, tags)),
+            None if socket.is_database => {
+                wait_for_all_since(socket.opened_after, socket.is_recent, matches)
+            }
+            None => {}
+        }
+    }
+    for found in &all {
+        judge(sessions, job, end, found, &all, tags, matches);
+    }
+
+    for socket in &job.sockets {
+        if socket.is_database
+            && socket.may_await_answer()
+            && sessions.half_closed.contains(&socket.address)
+            && !matches.explained.contains(&socket.address)
+        {
+            matches.unnoticed.insert(socket.address.clone());
+        }
+    }
+}
+
+/// Finds the backends at the other end of the job's sockets. Returns the sockets that may lead to a
+/// proxy or a pooler instead.
+fn find_direct<'a>(
+    sessions: &Sessions,
+    job: &'a JobSessions,
+    end: JobEnd,
+    matches: &mut Matches,
+) -> Vec<&'a JobSocket> {
     let by_pid: HashMap<i32, &Session> = sessions.all.iter().map(|it| (it.id.pid, it)).collect();
     let by_client: HashMap<SocketAddr, &Session> = sessions
         .all
@@ -132,48 +209,39 @@ fn find_by_sockets(sessions: &Sessions, job: &JobSessions, tags: &[String], matc
         .collect();
     let mut unexplained = Vec::new();
     for socket in &job.sockets {
+        let weakest = end.weakest(socket.is_recent);
         let address = direct_address(sessions, socket);
         let traced = socket.backend.and_then(|pid| by_pid.get(&pid));
-        match traced.or_else(|| by_client.get(&address?)) {
+        let has_port = address.and_then(|address| by_client.get(&address));
+        // Another client behind the same address may have had the port before or since.
+        match traced.or(has_port.filter(|it| started_during(it, socket, job))) {
             Some(session) => {
-                matches.add(session, Verdict::Direct);
+                matches.add(session, Verdict::Direct, weakest);
                 matches.explained.insert(socket.address.clone());
             }
-            None if socket.is_traceable || !socket.is_recent => {}
-            None if address.is_some() => find_hidden(sessions, socket, matches),
-            None => unexplained.push(socket),
-        }
-    }
-
-    let direct: HashSet<i32> = matches.verdicts.keys().copied().collect();
-    let mut running: Vec<&Session> = sessions.all.iter().filter(|it| it.is_running()).collect();
-    running.retain(|session| !direct.contains(&session.id.pid));
-    let last_start = job.ended_at + IN_FLIGHT;
-    let wait_for_all_since = |since: Moment, matches: &mut Matches| {
-        for session in &running {
-            if session
-                .began
-                .is_none_or(|began| began.overlaps(since, last_start))
-            {
-                matches.add(session, Verdict::Possible);
+            None if socket.is_traceable => {}
+            None if address.is_none() => unexplained.push(socket),
+            None => {
+                // The server's clock may have stepped.
+                if let Some(session) = has_port.filter(|it| it.is_running()) {
+                    matches.add(session, Verdict::Possible, weakest);
+                }
+                find_hidden(sessions, socket, weakest, matches);
             }
         }
-    };
-    if job.has_unread {
-        wait_for_all_since(job.began_at, matches);
     }
+    unexplained
+}
 
-    let mut all = Vec::new();
-    for socket in unexplained {
-        match socket.traffic {
-            Some(traffic) => all.push(candidates(sessions, &running, job, socket, traffic, tags)),
-            None if socket.is_database => wait_for_all_since(socket.opened_after, matches),
-            None => {}
-        }
-    }
-    for found in &all {
-        judge(sessions, job, found, &all, tags, matches);
-    }
+/// Whether the backend started while the job had the socket, and before that had logged in.
+fn started_during(session: &Session, socket: &JobSocket, job: &JobSessions) -> bool {
+    let latest = socket
+        .logged_in_by
+        .or(socket.closed_by)
+        .unwrap_or(job.ended_at);
+    session
+        .connected
+        .is_some_and(|it| it.overlaps(socket.opened_after - TICK, latest))
 }
 
 /// The address under which the server would show this socket's session, if that is its own.
@@ -204,19 +272,15 @@ fn is_behind_our_proxy(sessions: &Sessions, socket: &JobSocket) -> bool {
 
 /// For a socket that no visible session explains. The server shows no address or time of another
 /// role's.
-fn find_hidden(sessions: &Sessions, socket: &JobSocket, matches: &mut Matches) {
+fn find_hidden(sessions: &Sessions, socket: &JobSocket, weakest: Verdict, matches: &mut Matches) {
     let is_answered = socket
         .traffic
         .is_some_and(|it| it.exchange == Exchange::Answered);
-    for session in sessions
-        .all
-        .iter()
-        .filter(|it| it.is_running() && it.began.is_none())
-    {
+    for session in sessions.hidden() {
         if is_answered {
-            matches.may_be_hidden = true;
+            matches.may_be_hidden |= weakest == Verdict::Possible;
         } else {
-            matches.add(session, Verdict::Possible);
+            matches.add(session, Verdict::Possible, weakest);
         }
     }
 }
@@ -310,23 +374,27 @@ fn candidates<'a>(
 
     if is_behind_our_proxy(sessions, socket) {
         // Pgpool-II reads the catalog before it passes a statement on, and that can take long.
-        let is_own = |it: &mut &Session| it.has_tag(tags) && was_started_for(sessions, it, socket);
+        let is_own =
+            |it: &mut &Session| it.has_tag(tags) && was_started_for(sessions, job, it, socket);
         found.likely.extend(found.possible.extract_if(.., is_own));
         // It passes for a proxy, and can give a client an older backend.
         let has_own = found
             .likely
             .iter()
-            .any(|it| was_started_for(sessions, it, socket));
+            .any(|it| was_started_for(sessions, job, it, socket));
         if has_own || exchange == Exchange::Answered {
             found
                 .likely
-                .retain(|it| was_started_for(sessions, it, socket));
+                .retain(|it| was_started_for(sessions, job, it, socket));
             found
                 .possible
-                .retain(|it| !has_own && was_started_for(sessions, it, socket));
+                .retain(|it| !has_own && was_started_for(sessions, job, it, socket));
         }
     }
     // A pooler or a proxy closes the connection of a client that dies in a statement.
+    if !sessions.half_closed.contains(&socket.address) {
+        found.possible.retain(|it| it.link != Link::Open);
+    }
     if exchange != Exchange::Answered && !found.likely.iter().any(|it| it.link == Link::Closed) {
         found
             .likely
@@ -340,108 +408,116 @@ fn candidates<'a>(
 }
 
 /// Whether the backend started as the socket logged in, and has our own client address.
-fn was_started_for(sessions: &Sessions, session: &Session, socket: &JobSocket) -> bool {
-    let logged_in_by = socket.logged_in_by.unwrap_or(sessions.read_at);
+fn was_started_for(
+    sessions: &Sessions,
+    job: &JobSessions,
+    session: &Session,
+    socket: &JobSocket,
+) -> bool {
     session.client.map(|it| it.ip()) == sessions.own_client.map(|it| it.ip())
-        && session
-            .connected
-            .is_some_and(|it| it.overlaps(socket.opened_after - TICK, logged_in_by))
+        && started_during(session, socket, job)
 }
 
 fn judge(
     sessions: &Sessions,
     job: &JobSessions,
+    end: JobEnd,
     found: &Candidates<'_>,
     all: &[Candidates<'_>],
     tags: &[String],
     matches: &mut Matches,
 ) {
+    let (socket, traffic) = (found.socket, found.traffic);
+    let is_half_closed = sessions.half_closed.contains(&socket.address);
+    let is_awaited = traffic.exchange != Exchange::Answered;
+    // A connection that was idle when last seen is nothing to go by, after a job's own end.
+    let is_recent =
+        socket.is_recent && (end == JobEnd::Stopped || (is_awaited && socket.is_database));
+    let weakest = end.weakest(is_recent);
     let mut is_explained = false;
     for &session in &found.likely {
-        let verdict = judge_likely(sessions, session, found, all, tags);
+        let verdict = judge_likely(sessions, job, session, found, all, tags);
         // A backend that has been dropped may be that of another client that died.
-        is_explained |= verdict > Verdict::Dropped
-            || (verdict == Verdict::Dropped
-                && !sessions.half_closed.contains(&found.socket.address));
-        matches.add(session, verdict);
+        is_explained |=
+            verdict > Verdict::Dropped || (verdict == Verdict::Dropped && !is_half_closed);
+        if session.link == Link::Open && end != JobEnd::Stopped && verdict <= Verdict::Dropped {
+            // Its client is alive, unless that is a pooler which is about to drop it.
+            matches.await_arrival(job.ended_at + IN_FLIGHT);
+        } else {
+            matches.add(session, verdict, weakest);
+        }
     }
     if is_explained {
-        matches.explained.insert(found.socket.address.clone());
+        matches.explained.insert(socket.address.clone());
     }
-    if is_explained || !found.socket.is_database {
+    if is_explained || !socket.is_database || weakest > Verdict::Possible {
         return;
     }
     for session in &found.possible {
-        matches.add(session, Verdict::Possible);
+        matches.add(session, Verdict::Possible, weakest);
     }
-    if found.likely.is_empty() && found.traffic.has_logged_in {
-        find_hidden(sessions, found.socket, matches);
+    if traffic.has_logged_in {
+        find_hidden(sessions, socket, weakest, matches);
     }
-    if found.traffic.exchange != Exchange::Answered && found.traffic.has_logged_in {
-        if sessions.half_closed.contains(&found.socket.address) {
-            matches.unnoticed.insert(found.socket.address.clone());
-        }
-        let until = in_flight_until(sessions, job, found.socket, found.traffic);
-        matches.in_flight_until = Some(
-            matches
-                .in_flight_until
-                .map_or(until, |other| other.max(until)),
-        );
+    if traffic.has_logged_in && is_awaited {
+        matches.await_arrival(in_flight_until(sessions, job, socket, traffic));
     }
 }
 
 /// For a statement that began as the socket of `found` sent.
 fn judge_likely(
     sessions: &Sessions,
+    job: &JobSessions,
     session: &Session,
     found: &Candidates<'_>,
     all: &[Candidates<'_>],
     tags: &[String],
 ) -> Verdict {
-    let (socket, sent_at) = (found.socket, found.traffic.sent_at);
+    let socket = found.socket;
     let has_own_backend =
-        is_behind_our_proxy(sessions, socket) && was_started_for(sessions, session, socket);
+        is_behind_our_proxy(sessions, socket) && was_started_for(sessions, job, session, socket);
     let is_tagged = session.has_tag(tags);
-    let is_alone = || has_no_rival(session, all, |other| !is_tagged || other.has_tag(tags));
-    let may_be_queued =
-        socket.unnoticed_at.is_some() || sessions.half_closed.contains(&socket.address);
+    let is_half_closed = sessions.half_closed.contains(&socket.address);
+    let may_be_queued = socket.unnoticed_at.is_some() || is_half_closed;
     let is_awaited = match found.traffic.exchange {
         Exchange::Awaited => true,
         // The other end of an idle connection would have noticed the job's death.
         Exchange::Unclear => may_be_queued,
         Exchange::Answered => false,
     };
+    // If the job's own statement has ended since the last reading, the one that fits is a
+    // stranger's.
+    let is_current = socket.was_read_frozen || (is_half_closed && socket.unnoticed_at.is_some());
+    let is_rival = |other: &Session| !is_tagged || other.has_tag(tags);
+    let is_alone = || !sessions.hidden().any(is_rival) && has_no_rival(session, all, is_rival);
     let is_ours = |other: &Session| {
         all.iter()
             .flat_map(|it| &it.likely)
             .any(|it| it.id == other.id)
     };
     let has_own_tag = || is_tagged && !sessions.has_unnamed_beside(session, is_ours);
-    let began_at_once = session.began.is_some_and(|it| {
-        it.overlaps(
-            sent_at - TICK,
-            sent_at + QUICK_BEGIN_TIME + sessions.round_trip,
-        )
-    });
     match session.link {
         _ if sessions.drift > LARGEST_DRIFT => Verdict::Likely,
         Link::Closed if has_own_backend => Verdict::OwnBackend,
         Link::Closed => Verdict::Dropped,
-        Link::Unknown if has_own_backend && is_alone() => Verdict::OwnBackend,
+        Link::Unknown if has_own_backend && is_alone() => {
+            if is_current {
+                Verdict::OwnBackend
+            } else {
+                Verdict::Unnoticed
+            }
+        }
         Link::Unknown if has_own_tag() && is_awaited && is_alone() => {
             // Behind a full pool, a stranger gets the backend and its tag while the job's statement
             // waits.
-            if may_be_queued {
-                Verdict::Unnoticed
-            } else {
+            if is_current && !may_be_queued {
                 Verdict::OwnStatement
+            } else {
+                Verdict::Unnoticed
             }
         }
-        // Pgpool-II keeps a dead client's backend. Its statement is told from a stranger's by a
-        // closer fit.
-        Link::Open
-            if has_own_backend && is_awaited && is_alone() && (is_tagged || began_at_once) =>
-        {
+        // Pgpool-II keeps a dead client's backend.
+        Link::Open if is_tagged && has_own_backend && is_awaited && is_current && is_alone() => {
             Verdict::OwnStatement
         }
         Link::Unknown | Link::Open => Verdict::Likely,
@@ -505,6 +581,15 @@ mod tests {
 
     /// The socket sent at 5 s, and the job died at 9 s.
     fn verdicts(is_pooled: bool, received: u64, all: Vec<Session>) -> Vec<(i32, Verdict)> {
+        verdicts_after(JobEnd::Stopped, is_pooled, received, all)
+    }
+
+    fn verdicts_after(
+        end: JobEnd,
+        is_pooled: bool,
+        received: u64,
+        all: Vec<Session>,
+    ) -> Vec<(i32, Verdict)> {
         let peer = SocketAddr::from(([10, 0, 0, 9], 6432));
         let address = SocketAddress::Tcp {
             local: SocketAddr::from(([10, 0, 0, 1], 40000)),
@@ -526,7 +611,7 @@ mod tests {
             traffic: Some(traffic),
             logged_in_by: Some(at(1100)),
             is_recent: true,
-            was_read_frozen: true,
+            was_read_frozen: end == JobEnd::Stopped,
             ..JobSocket::new(address, true, at(900))
         };
         let job = JobSessions {
@@ -547,7 +632,7 @@ mod tests {
             round_trip: Duration::from_millis(1),
             drift: Duration::ZERO,
         };
-        let mut verdicts: Vec<_> = find(&sessions, Some(&job), &["pgl.tag".into()])
+        let mut verdicts: Vec<_> = find(&sessions, Some(&job), end, &["pgl.tag".into()])
             .verdicts
             .into_iter()
             .collect();
@@ -587,6 +672,35 @@ mod tests {
             verdicts(false, 4990, twins),
             [(2, Verdict::Likely), (3, Verdict::Likely)]
         );
+    }
+
+    #[test]
+    fn a_hidden_session_is_a_rival_and_a_live_client_is_never_cancelled() {
+        let fitting = session(2, "", Some(5003));
+        let hidden = Session {
+            began: None,
+            ..session(1, "", Some(0))
+        };
+        assert_eq!(
+            verdicts(false, 4990, vec![hidden, fitting.clone()]),
+            [(1, Verdict::Possible), (2, Verdict::Likely)]
+        );
+        let alive = Session {
+            link: Link::Open,
+            ..fitting
+        };
+        assert_eq!(verdicts(false, 4990, vec![alive]), [(2, Verdict::Likely)]);
+    }
+
+    #[test]
+    fn after_a_jobs_own_end_times_alone_cancel_nothing() {
+        let all = vec![session(2, "", Some(5003)), session(3, "", Some(4000))];
+        assert_eq!(
+            verdicts_after(JobEnd::Failed, false, 4990, all.clone()),
+            [(2, Verdict::Unnoticed)]
+        );
+        assert_eq!(verdicts_after(JobEnd::Failed, false, 5004, all.clone()), []);
+        assert_eq!(verdicts_after(JobEnd::Succeeded, false, 4990, all), []);
     }
 
     #[test]

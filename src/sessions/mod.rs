@@ -1,4 +1,4 @@
-//! The job's SQL: finding the sessions that a stopped job left on the server, and ending them.
+//! The job's SQL: finding the sessions that a job left on the server, and ending them.
 //!
 //! `sockets` watches the job's connections while it runs. After that, start at `cleanup`.
 
@@ -8,3 +8,4 @@ pub mod evidence;
 pub mod matching;
 pub mod sockets;
 pub mod tag;
+mod targets;

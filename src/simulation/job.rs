@@ -10,6 +10,9 @@ use crate::job::signals::{Origin, Received, Recipient};
 use crate::supervisor::machine::Event;
 use crate::time::WaitPolicy;
 
+/// The wait status of `exit 1`.
+const FAILURE: i32 = 1 << 8;
+
 impl World {
     pub fn start_job(&mut self, who: usize) {
         self.count("jobs");
@@ -47,10 +50,12 @@ impl World {
         if survives {
             self.schedule(nesting, Happening::Nest(who, run));
         }
-        self.schedule(
-            first,
-            Happening::CommandEnds(who, run, if crashes { SIGKILL } else { 0 }),
-        );
+        let status = match (crashes, self.one_in(4)) {
+            (true, _) => SIGKILL,
+            (false, true) => FAILURE,
+            (false, false) => 0,
+        };
+        self.schedule(first, Happening::CommandEnds(who, run, status));
         self.schedule(second, Happening::DescendantsEnd(who, run));
         // The moments around a start are where a Ctrl-C can be lost.
         if self.kind != ScheduleKind::ShortOutage && self.one_in(20) {
@@ -124,10 +129,10 @@ impl World {
             return Vec::new();
         }
         // A leader's daemon takes HUP as a reload.
-        let is_normal =
-            status == 0 && (job.interrupts == 0 || is_leader && !contender.was_asked_to_end);
+        let is_normal = [0, FAILURE].contains(&status)
+            && (job.interrupts == 0 || is_leader && !contender.was_asked_to_end);
         job.has_command = false;
-        job.has_sql &= !is_normal;
+        job.has_sql &= !is_normal || status == FAILURE;
         job.may_leave_a_daemon = is_normal && !contender.job_options.wait_all;
         let mut events = vec![Event::CommandExited(ExitStatus::from_raw(status))];
         if !job.has_descendants {

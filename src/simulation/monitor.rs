@@ -233,10 +233,10 @@ impl World {
                 self.judge_kill(who);
                 self.end_tree(who, SIGKILL, 20);
             }
-            Action::EndSessions if job.has_sql => {
+            Action::EndSessions(_) if job.has_sql => {
                 self.order(who, Order::EndSessions(Arc::new(DeadSockets::none())))
             }
-            Action::EndSessions => {
+            Action::EndSessions(_) => {
                 self.schedule(
                     Duration::ZERO,
                     Happening::Deliver(who, run, Event::Lock(LockEvent::SessionsEnded)),
@@ -245,7 +245,6 @@ impl World {
             Action::DismissClients => {
                 if job.may_leave_a_daemon {
                     job.has_descendants = false;
-                    job.has_sql = false;
                 }
                 let nested = self.contenders[who].nested.take();
                 self.abandon(who, nested);

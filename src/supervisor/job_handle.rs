@@ -25,6 +25,7 @@ use crate::outcome::Failure;
 use crate::report::{self, systemd};
 use crate::script::follow::{self, Script, Stderr};
 use crate::script::tree::ScriptTree;
+use crate::sessions::evidence::JobEnd;
 use crate::sessions::sockets::found::DeadSockets;
 use crate::sessions::sockets::reader::{Reader, Root};
 use crate::sessions::sockets::watch::SocketWatch;
@@ -39,6 +40,8 @@ const READ_BEFORE_KILL: Duration = Duration::from_millis(100);
 pub struct JobHandle<'a> {
     processes: Processes<'a>,
     pub sockets: Option<SocketWatch>,
+    /// What that had seen when the job ended.
+    last_sockets: Option<DeadSockets>,
     /// The stop signal of a job that is still frozen, and how much of the lease it takes to send
     /// it.
     unsent: Option<(StopSignal, Duration)>,
@@ -157,6 +160,7 @@ impl<'a> JobHandle<'a> {
         Self {
             processes,
             sockets: None,
+            last_sockets: None,
             unsent: None,
             pause: None,
             shutdown_watch: None,
@@ -355,6 +359,21 @@ impl<'a> JobHandle<'a> {
         }
     }
 
+    /// What the job's sessions can be found by, unless it can have none.
+    pub fn dead_sockets(&mut self, end: JobEnd, is_tagged: bool) -> Option<Arc<DeadSockets>> {
+        let sockets = self.last_sockets.get_or_insert_with(|| DeadSockets {
+            has_daemons: !self.is_empty,
+            ..self
+                .sockets
+                .as_mut()
+                .map_or_else(DeadSockets::none, SocketWatch::finish)
+        });
+        sockets.end = end;
+        sockets
+            .may_have_sessions(is_tagged)
+            .then(|| Arc::new(sockets.clone()))
+    }
+
     /// Before a message: has it go where the script's do, while the script is there to ask.
     pub fn prepare_stderr(&self) {
         if let Processes::Script { script, stderr, .. } = &self.processes {
@@ -376,10 +395,4 @@ fn leave_callers_group(wait: WaitPolicy) {
 pub fn failed(failure: Failure, message: String) -> Failure {
     report::error(message);
     failure
-}
-
-/// What the job's sessions can be found by, unless it can have none.
-pub fn dead_sockets(watch: Option<&mut SocketWatch>, is_tagged: bool) -> Option<Arc<DeadSockets>> {
-    let sockets = watch.map_or_else(DeadSockets::none, SocketWatch::finish);
-    (is_tagged || !sockets.is_empty()).then(|| Arc::new(sockets))
 }

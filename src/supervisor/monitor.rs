@@ -33,6 +33,7 @@ use crate::report::systemd::Systemd;
 use crate::report::{self, messages};
 use crate::script::follow::Script;
 use crate::script::tunnel;
+use crate::sessions::evidence::JobEnd;
 use crate::sys::{self, Variable, WakeTimer};
 use crate::time::{Moment, WaitPolicy};
 
@@ -376,7 +377,7 @@ impl<'a> Monitor<'a> {
                 self.report.job_paused(false);
             }
             (Action::KillTree, Some(job)) => job.kill(kill_deadline),
-            (Action::EndSessions, _) => self.end_sessions(),
+            (Action::EndSessions(end), _) => self.end_sessions(end),
             (Action::DismissClients, _) => {
                 // A daemon that the job left on purpose is left alone.
                 self.switch.aim_at(None);
@@ -507,9 +508,13 @@ impl<'a> Monitor<'a> {
         Ok(())
     }
 
-    fn end_sessions(&mut self) {
-        let sockets = self.job.as_mut().and_then(|job| job.sockets.as_mut());
-        match job_handle::dead_sockets(sockets, self.plan.request.options.tag_sessions) {
+    fn end_sessions(&mut self, end: JobEnd) {
+        let is_tagged = self.plan.request.options.tag_sessions;
+        match self
+            .job
+            .as_mut()
+            .and_then(|job| job.dead_sockets(end, is_tagged))
+        {
             Some(sockets) => self.lock.order(Order::EndSessions(sockets)),
             None => self
                 .pending

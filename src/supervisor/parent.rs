@@ -11,18 +11,19 @@ use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, getsid};
 
 use super::channel::{ParentsEnd, ToMonitor, ToParent};
-use super::job_handle::{READ_BEFORE_SIGNAL, dead_sockets};
+use super::job_handle::READ_BEFORE_SIGNAL;
 use super::plan::{Plan, Work};
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::pause::continue_if_stopped;
 use crate::job::process::{CommandTree, Unrelated};
-use crate::job::signals::{Origin, Signals, TERMINATING};
+use crate::job::signals::{Origin, Recipient, RequestsToEnd, Signals, TERMINATING};
 use crate::job::spared::Spared;
 use crate::job::tree::Tree;
 use crate::lock::postgres::orphaned;
 use crate::outcome::{Failure, Outcome};
 use crate::report::{self, messages};
 use crate::script::follow::{self, Stderr};
+use crate::sessions::sockets::found::DeadSockets;
 use crate::sessions::sockets::reader::{Reader, Root};
 use crate::sessions::sockets::watch::SocketWatch;
 use crate::sys::{self, Process, SingleThreaded};
@@ -148,20 +149,28 @@ impl Parent<'_> {
         });
 
         let (outcome, subject) = (Outcome::Failed(Failure::Internal), self.plan.subject());
-        let sockets = dead_sockets(sockets.as_mut(), request.options.tag_sessions);
+        let sockets = sockets
+            .as_mut()
+            .map_or_else(DeadSockets::none, SocketWatch::finish);
         let ending = self.plan.ending(outcome, true, false);
-        let mut is_signalled = || {
-            signals
+        let mut requests = RequestsToEnd::default();
+        let mut patience = |can_only_wait| {
+            let asking = signals
                 .take()
-                .iter()
-                .any(|it| TERMINATING.contains(&it.number))
+                .into_iter()
+                .filter(|it| TERMINATING.contains(&it.number));
+            asking
+                .filter_map(|it| {
+                    requests.add(it.number, Recipient::Parent, Moment::now(), can_only_wait)
+                })
+                .min()
         };
         orphaned::clean_up(
             request,
             &self.plan.login,
             sockets,
             ending,
-            &mut is_signalled,
+            &mut patience,
             &|notice| messages::show(&subject, &notice),
         );
         self.switch.drop_connections();

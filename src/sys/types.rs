@@ -66,7 +66,7 @@ pub struct TcpInfo {
 }
 
 pub struct UnixSocket {
-    /// Zero until the connection has been accepted.
+    /// Zero until the connection has been accepted, and once the other end has closed it.
     pub peer_inode: u64,
     pub name: Vec<u8>,
 }

@@ -4,7 +4,7 @@
 use super::cases::Case;
 use super::events::{Event, Outage};
 use super::jobs::Job;
-use super::setups::{Input, Roles};
+use super::setups::{Input, Roles, Route};
 
 /// What the job's caller got.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,10 +35,15 @@ pub fn fails_by_itself(case: Case) -> bool {
 
 /// The limit in docs/guarantees.md, if there is one, by which the job's SQL may outlive its lock.
 pub fn limit_on_sql(case: Case) -> Option<&'static str> {
-    if case.job.uses_hold() && matches!(case.event, Event::Signal | Event::Failure) {
-        Some("--hold frees the lock when the script ends")
-    } else if fails_by_itself(case) && case.setup.roles == Roles::TwoRoles {
-        Some("after a job's own end, another role's hidden sessions are not waited for")
+    let is_ctrl_c = case.event == Event::Signal && case.setup.input == Input::Terminal;
+    let ends_by_itself =
+        fails_by_itself(case) || (case.job.uses_hold() && case.event == Event::Signal);
+    if case.job.uses_hold() && is_ctrl_c {
+        Some("--hold frees the lock when the script ends, even if its children live on")
+    } else if ends_by_itself
+        && (case.setup.roles, case.setup.route) == (Roles::TwoRoles, Route::PgBouncer)
+    {
+        Some("after a job's own end, another role's statement behind a pooler is not found")
     } else {
         None
     }

@@ -31,7 +31,7 @@ pub fn observe(site: &Site, case: Case) -> Result<Seen, String> {
     }
 
     let (mut outage, mut errors_of_others) = (Outage::default(), Vec::new());
-    if fails_by_itself(case) {
+    if fails_by_itself(case) || (case.job.uses_hold() && case.event == Event::Signal) {
         events::await_old_connection(site)?;
     }
     match case.event {

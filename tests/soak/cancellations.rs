@@ -11,7 +11,15 @@ use crate::support::*;
 const CHECK: &str = "SELECT 1 / (count(*) = 0)::int FROM pg_stat_activity \
                      WHERE state = 'active' AND query LIKE '% AS job' AND pid <> pg_backend_pid()";
 
-fn cancel_jobs(server: &Server, shell: &Shell, lock_options: &(dyn Fn(u64) -> String + Sync)) {
+/// The job logs in as `postgres`.
+fn cancel_jobs(
+    server: &Server,
+    shell: &Shell,
+    lock_role: &str,
+    lock_options: &(dyn Fn(u64) -> String + Sync),
+) {
+    server.sql("CREATE ROLE odd LOGIN");
+    let shell = &shell.with("PGDATABASE", "postgres");
     let (count, mut random) = (
         setting("SOAK_CANCELLATIONS", 12),
         fastrand::Rng::with_seed(27),
@@ -35,9 +43,13 @@ fn cancel_jobs(server: &Server, shell: &Shell, lock_options: &(dyn Fn(u64) -> St
                 let statements: String = (0..9)
                     .map(|_| format!(" -c 'SELECT pg_sleep({}) AS job'", random.f64()))
                     .collect();
-                let job = format!("psql -c '\\! echo >{number}.in'{statements}");
+                // It logs in and sends its statement when the job does, as under cron.
+                let twin = shell.with("PGUSER", lock_role).start(&format!(
+                    "until [ -e {number}.in ]; do sleep .002; done; psql -c 'SELECT pg_sleep(1.5) AS bystander'"
+                ));
+                let job = format!("sh -c 'echo >{number}.in; exec \"$@\"' - psql{statements}");
                 let holder =
-                    shell.start(&format!("{HIDDEN} pglock {} 1 {job}", lock_options(number)));
+                    shell.start(&format!("{HIDDEN} pglock -U {lock_role} {} 1 {job}", lock_options(number)));
                 server.await_file(&format!("{number}.in"));
                 let next = server
                     .with("SQL", CHECK)
@@ -47,6 +59,7 @@ fn cancel_jobs(server: &Server, shell: &Shell, lock_options: &(dyn Fn(u64) -> St
                 holder.signal_monitor(SIGTERM);
                 let said = holder.finish().never_says("may still run").stderr;
                 assert_eq!(next.finish().status, 0, "cancellation {number}: {said}");
+                twin.finish().exits(0);
             }
             running
         });
@@ -55,7 +68,8 @@ fn cancel_jobs(server: &Server, shell: &Shell, lock_options: &(dyn Fn(u64) -> St
         let statements: u32 = bystanders.into_iter().map(|it| it.join().unwrap()).sum();
         let running = running.unwrap();
         println!(
-            "{count} cancellations, {running} of a running statement, beside {statements} others"
+            "{count} cancellations, {running} of a running statement, beside {} others",
+            statements + count as u32
         );
         assert!(running > 0);
     });
@@ -77,7 +91,7 @@ fn through_pgbouncer() {
             }
         )
     };
-    cancel_jobs(&server, &pooler, &options);
+    cancel_jobs(&server, &pooler, "postgres", &options);
 }
 
 #[test]
@@ -85,7 +99,7 @@ fn through_pgbouncer() {
 fn through_a_pgbouncer_whose_connections_cannot_be_seen() {
     let server = Server::start();
     let pooler = Pooler::over_socket(&server, 4);
-    cancel_jobs(&server, &pooler, &|number| {
+    cancel_jobs(&server, &pooler, "postgres", &|number| {
         if number % 2 == 0 {
             "--tag-sessions"
         } else {
@@ -100,5 +114,15 @@ fn through_a_pgbouncer_whose_connections_cannot_be_seen() {
 fn through_a_proxy() {
     let server = Server::start();
     let relay = Relay::to(server.port);
-    cancel_jobs(&server, &server.over_tcp(relay.port), &|_| String::new());
+    cancel_jobs(&server, &server.over_tcp(relay.port), "postgres", &|_| {
+        String::new()
+    });
+}
+
+#[test]
+#[ignore = "needs HAProxy and namespaces"]
+fn through_haproxy_with_two_roles() {
+    let server = Server::start();
+    let proxy = Pooler::haproxy(&server);
+    cancel_jobs(&server, &proxy, "odd", &|_| String::new());
 }

@@ -109,6 +109,30 @@ impl Pooler {
         pooler
     }
 
+    /// HAProxy, which gives each client a backend of its own.
+    pub fn haproxy(server: &Server) -> Self {
+        let (port, dir) = (free_port(), server.dir.display());
+        let settings = format!(
+            "global\nmaxconn 200\nlisten postgres\nbind 127.0.0.1:{port}\nserver one 127.0.0.1:{}\n",
+            server.port
+        );
+        server.write(&format!("{port}.cfg"), &settings);
+        let start = format!("haproxy -f {dir}/{port}.cfg &");
+        let proxy = Self {
+            process: Some(Cleanup::around(
+                unprivileged("sh"),
+                &start,
+                "kill -9 $!; wait",
+            )),
+            shell: server.over_tcp(port),
+            port,
+        };
+        until("HAProxy, which scripts/test installs", || {
+            proxy.run("psql -c ''").status == 0
+        });
+        proxy
+    }
+
     /// Returns once a client is waiting for a backend.
     pub fn await_queued_client(&self) {
         until("the queue", || {

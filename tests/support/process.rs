@@ -56,6 +56,12 @@ impl Process {
         kill(self.pid(), signal).unwrap();
     }
 
+    /// For a pglock that waits for its job's SQL. It takes a quicker repeat for a copy.
+    pub fn repeat_signal(&self, signal: Signal) {
+        std::thread::sleep(std::time::Duration::from_millis(400));
+        self.signal(signal);
+    }
+
     pub fn signal_group(&self, signal: Signal) {
         killpg(self.pid(), signal).unwrap();
     }

@@ -17,36 +17,36 @@ use crate::sessions::sockets::found::DeadSockets;
 use crate::time::Moment;
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
-/// How long the parent tries to reach the server, and waits after a signal for sessions that it has
-/// ended.
-const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Ends the job's sessions, if it can have any, and records its end. `is_signalled` says whether a
-/// signal has come since it was last asked.
+/// Ends the job's sessions, if it can have any, and records its end. `patience` is told whether
+/// waiting is all that is left, and says how much longer to wait if a new signal has limited that.
 pub fn clean_up(
     request: &Request,
     login: &Login,
-    sockets: Option<Arc<DeadSockets>>,
+    sockets: DeadSockets,
     ending: Ending,
-    is_signalled: &mut dyn FnMut() -> bool,
+    patience: &mut dyn FnMut(bool) -> Option<Duration>,
     notify: &dyn Fn(Notice),
 ) {
     let connect =
         || startup::connect_resolving(login.dial(&drop), login.lease.ttl, &request.options.keys);
-    let until = Moment::after(PATIENCE);
+    let lease_end = Moment::after(login.lease.until_expiry());
     let mut connection = connect();
-    if let Some(sockets) = sockets {
-        while connection
-            .as_ref()
-            .is_err_and(|error| error.kind.is_transient())
-            && !until.has_passed()
-        {
+    if sockets.may_have_sessions(request.options.tag_sessions) {
+        let is_out_of_reach = |connection: &Result<_, DbError>| {
+            connection.as_ref().is_err_and(|it| it.kind.is_transient())
+        };
+        if is_out_of_reach(&connection) {
+            notify(Notice::Cleanup(CleanupNotice::OutOfReach));
+        }
+        while is_out_of_reach(&connection) && !lease_end.has_passed() && patience(true).is_none() {
             std::thread::sleep(RECONNECT_PAUSE);
             connection = connect();
         }
         let has_ended = match &mut connection {
             Ok((backend, keys)) => {
-                end_sessions(request, backend, keys, sockets, is_signalled, notify).unwrap_or(false)
+                end_sessions(request, backend, keys, Arc::new(sockets), patience, notify)
+                    .unwrap_or(false)
             }
             Err(_) => false,
         };
@@ -67,7 +67,7 @@ fn end_sessions(
     backend: &mut Backend,
     keys: &[Key],
     sockets: Arc<DeadSockets>,
-    is_signalled: &mut dyn FnMut() -> bool,
+    patience: &mut dyn FnMut(bool) -> Option<Duration>,
     notify: &dyn Fn(Notice),
 ) -> Result<bool, DbError> {
     backend.keep(&sql::select(sql::take_reclaim_markers(keys)))?;
@@ -84,12 +84,7 @@ fn end_sessions(
         else {
             break true;
         };
-        if is_signalled() {
-            let patience = if can_only_wait {
-                Duration::ZERO
-            } else {
-                PATIENCE
-            };
+        if let Some(patience) = patience(can_only_wait) {
             give_up_at = Some(Moment::after(patience).capped(give_up_at));
         }
         if give_up_at.is_some_and(Moment::has_passed) {

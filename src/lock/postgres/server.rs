@@ -487,7 +487,7 @@ impl Server for RealServer<'_> {
         key: Key,
         clock: Option<ServerClock>,
     ) -> Result<CleanupProgress, DbError> {
-        let cleanup = self.cleanup.take().unwrap_or_else(|| {
+        let mut cleanup = self.cleanup.take().unwrap_or_else(|| {
             let tag = self.request.tag(key, &self.info.database);
             Cleanup::of_job(
                 Arc::clone(sockets),
@@ -496,6 +496,7 @@ impl Server for RealServer<'_> {
                 self.request.options.lease.ttl,
             )
         });
+        cleanup.end = sockets.end;
         self.run_cleanup(cleanup)
     }
 

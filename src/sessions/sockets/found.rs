@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::exchange::ExchangeHistory;
-use crate::sessions::evidence::JobSocket;
+use crate::sessions::evidence::{JobEnd, JobSocket};
 use crate::time::Moment;
 
 /// What the readings have found.
@@ -28,8 +28,12 @@ pub struct WatchedSocket {
     pub history: ExchangeHistory,
 }
 
-/// The sockets of a job whose processes are gone.
+/// The sockets of a job that has ended.
+#[derive(Clone)]
 pub struct DeadSockets {
+    pub end: JobEnd,
+    /// Whether it has left processes running. Some of the sockets may be theirs, and still open.
+    pub has_daemons: bool,
     pub by_inode: HashMap<u64, WatchedSocket>,
     pub has_unread: bool,
     pub began_at: Moment,
@@ -41,6 +45,8 @@ impl DeadSockets {
     pub fn none() -> Self {
         let now = Moment::now();
         Self {
+            end: JobEnd::Stopped,
+            has_daemons: false,
             by_inode: HashMap::new(),
             has_unread: false,
             began_at: now,
@@ -48,11 +54,13 @@ impl DeadSockets {
         }
     }
 
-    /// Whether the job is known to have had no connection to a server.
-    pub fn is_empty(&self) -> bool {
+    /// Whether it is worth looking on the server.
+    pub fn may_have_sessions(&self, is_tagged: bool) -> bool {
         let may_be_database = |seen: &WatchedSocket| {
             seen.socket.is_database || seen.socket.traffic.is_some_and(|it| it.has_logged_in)
         };
-        !self.has_unread && !self.by_inode.values().any(may_be_database)
+        (is_tagged && self.end != JobEnd::Succeeded)
+            || (self.has_unread && self.end == JobEnd::Stopped)
+            || self.by_inode.values().any(may_be_database)
     }
 }

@@ -185,7 +185,10 @@ impl Reader {
                 };
                 match peer.filter(|it| String::from_utf8_lossy(&it.name).contains(".s.PGSQL.")) {
                     Some(it) => Ok((
-                        SocketAddress::Unix(it.name.clone()),
+                        SocketAddress::Unix {
+                            name: it.name.clone(),
+                            peer_inode: socket.peer_inode,
+                        },
                         true,
                         Some(socket.peer_inode),
                     )),

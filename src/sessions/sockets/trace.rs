@@ -31,9 +31,11 @@ impl DeadSockets {
     /// Call it after reading the server's sessions, so that the client of each is seen here if it
     /// lives.
     pub fn trace(&self, own_socket: BorrowedFd<'_>, own_backend: i32) -> JobSessions {
+        let (tcp, unix) = (open_tcp_sockets(), sys::unix_sockets());
+        let (knows_tcp, knows_unix) = (tcp.is_some(), unix.is_some());
         let tables = Tables {
-            tcp: open_tcp_sockets().unwrap_or_default(),
-            unix: sys::unix_sockets().unwrap_or_default(),
+            tcp: tcp.unwrap_or_default(),
+            unix: unix.unwrap_or_default(),
         };
         let mut ends_at = HashMap::<SocketAddr, Vec<(SocketAddr, u64)>>::new();
         for (&inode, socket) in &tables.tcp {
@@ -47,11 +49,13 @@ impl DeadSockets {
 
         let trace = |(inode, seen): (&u64, &WatchedSocket)| -> Option<JobSocket> {
             let (mut socket, mut peer_inode) = (seen.socket.clone(), seen.peer_inode);
-            // A connection that is open now is somebody else's: the job inherited it, or its port
-            // has been used again.
+            // A connection that is open now is somebody else's: a daemon has it, the job inherited
+            // it, or its port has been used again.
             match socket.address {
-                SocketAddress::Unix(_) if tables.unix.contains_key(inode) => return None,
-                SocketAddress::Unix(_) => {}
+                SocketAddress::Unix { .. } if self.has_daemons && !knows_unix => return None,
+                SocketAddress::Tcp { .. } if self.has_daemons && !knows_tcp => return None,
+                SocketAddress::Unix { .. } if tables.unix.contains_key(inode) => return None,
+                SocketAddress::Unix { .. } => {}
                 SocketAddress::Tcp { local, peer } => {
                     if peers_of(local).any(|(other, _)| other == peer) {
                         return None;
@@ -59,8 +63,9 @@ impl DeadSockets {
                     socket.is_ambiguous =
                         peers_of(local).any(|(other, _)| other.port() == peer.port());
                     // The server may not have accepted it yet when it was read.
-                    peer_inode =
-                        peer_inode.or_else(|| Some(peers_of(peer).find(|it| it.0 == local)?.1));
+                    if peer_inode.is_none() && socket.is_recent {
+                        peer_inode = peers_of(peer).find(|it| it.0 == local).map(|it| it.1);
+                    }
                 }
             }
             if let (Some(server), Some(inode)) = (&server, peer_inode) {
@@ -123,7 +128,7 @@ impl LocalServer {
 
     fn listens_at(&self, address: &SocketAddress) -> bool {
         match address {
-            SocketAddress::Unix(name) => self.socket_names.contains(name),
+            SocketAddress::Unix { name, .. } => self.socket_names.contains(name),
             SocketAddress::Tcp { peer, .. } => self.ports.contains(&peer.port()),
         }
     }

@@ -108,6 +108,7 @@ impl SocketWatch {
             has_unread: self.was_late || sockets.unread_at.is_some_and(|at| at >= lately),
             began_at: self.began_at,
             ended_at: now,
+            ..DeadSockets::none()
         }
     }
 }

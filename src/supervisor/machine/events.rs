@@ -7,6 +7,7 @@ use crate::lock::messages::{LockEvent, Release};
 use crate::notice::Notice;
 use crate::options::{JobOptions, LockOptions};
 use crate::outcome::{Failure, Outcome};
+use crate::sessions::evidence::JobEnd;
 use crate::time::Moment;
 
 /// What the options say about supervising.
@@ -82,7 +83,8 @@ pub enum Action {
     StopTree,
     KillTree,
     /// End what the job left running on the server.
-    EndSessions,
+    /// It can come a second time, with `Failed` in place of `Succeeded`.
+    EndSessions(JobEnd),
     /// Tell nested pglocks that the lock no longer covers them, and accept no more.
     DismissClients,
     SyncWithParent,

@@ -5,10 +5,10 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use super::events::{Action, WorkKind};
-use super::state::{Evidence, JobState, Lock, Machine, ParentSync, SessionWait, Stopping};
+use super::state::{Evidence, JobState, Machine, ParentSync, Stopping};
 use crate::notice::Notice;
 use crate::outcome::{Failure, LossReason, Outcome};
-use crate::sessions::cleanup::CleanupNotice;
+use crate::sessions::evidence::JobEnd;
 use crate::time::Moment;
 
 /// How long to wait for the parent to relay its signals. It may be stopped.
@@ -16,9 +16,6 @@ const SYNC_TIMEOUT: Duration = Duration::from_secs(1);
 /// How often to poll a tree that is being stopped. Not all of it is our children.
 const STOP_POLL: Duration = Duration::from_millis(10);
 const KILL_WARNING_AFTER: Duration = Duration::from_secs(5);
-/// How long the job's sessions are worth waiting for with no lock and no answer from the server, or
-/// after a further signal.
-const SESSIONS_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Machine {
     pub(super) fn advance_job(&mut self, now: Moment) {
@@ -27,25 +24,15 @@ impl Machine {
             JobState::Running { .. } if self.policy.work == WorkKind::Script => {
                 self.watch_script(now)
             }
-            JobState::Running { started_at, .. } => self.watch_command(now, started_at),
-            JobState::Exited {
-                started_at,
-                status,
-                sync,
-            } => {
-                self.watch_descendants(now, started_at, status, sync);
-            }
+            JobState::Running { .. } => self.watch_command(now),
+            JobState::Exited { status, sync } => self.watch_descendants(now, status, sync),
             JobState::Stopping(_) | JobState::EndingSessions(_) | JobState::Gone => {}
         }
         if let JobState::Stopping(stopping) = self.job {
             self.keep_stopping(now, stopping);
         }
-        if let JobState::EndingSessions(_) = self.job {
-            self.note_late_loss();
-            if self.job_deadline().is_some_and(|deadline| deadline <= now) {
-                self.report(Notice::Cleanup(CleanupNotice::Abandoned));
-                self.end_job(now);
-            }
+        if let JobState::EndingSessions(wait) = self.job {
+            self.watch_sessions(now, wait);
         }
     }
 
@@ -84,8 +71,8 @@ impl Machine {
             self.sync_with_parent();
         }
         self.run.started = true;
+        self.run.runs_until = self.policy.job.max_runtime.map(|limit| now + limit);
         self.job = JobState::Running {
-            started_at: now,
             in_sync: !self.is_at_terminal(),
         };
     }
@@ -105,8 +92,7 @@ impl Machine {
             self.report_loss(reason);
             self.stop(now, Outcome::Lost);
         } else if (self.run.unlock_requested || self.script_ended) && !self.run.nested_clients {
-            self.run.outcome = Some(Outcome::Ran(ExitStatus::default()));
-            self.end_job(now);
+            self.end_by_itself(now, ExitStatus::default());
         } else if let Some(signal) = self.shutdown {
             self.report(Notice::GivingUpHold { signal });
             self.stop(now, Outcome::Lost);
@@ -114,15 +100,15 @@ impl Machine {
     }
 
     /// Stops the job if there is a reason to.
-    fn watch_command(&mut self, now: Moment, started_at: Moment) {
+    fn watch_command(&mut self, now: Moment) {
         if let Some(reason) = self.run.loss.clone() {
             self.report_loss(reason);
             self.run.repeat = self.is_leader();
             self.stop(now, Outcome::Lost);
         } else if self.shutdown == Some(libc::SIGKILL) {
             self.stop(now, Outcome::Stopped(ExitStatus::from_raw(libc::SIGKILL)));
-        } else if let Some(end) = self.runtime_deadline(started_at).filter(|end| *end <= now) {
-            self.report(Notice::MaxRuntimeReached(end.since(started_at)));
+        } else if let Some(limit) = self.exceeded_runtime(now) {
+            self.report(Notice::MaxRuntimeReached(limit));
             self.stop(now, Outcome::TimedOut);
         } else if self
             .run
@@ -140,19 +126,17 @@ impl Machine {
         self.report(Notice::Lost { reason, is_paused });
     }
 
-    fn runtime_deadline(&self, started_at: Moment) -> Option<Moment> {
-        Some(started_at + self.policy.job.max_runtime?)
+    pub(super) fn exceeded_runtime(&self, now: Moment) -> Option<Duration> {
+        if self.run.runs_until? <= now {
+            self.policy.job.max_runtime
+        } else {
+            None
+        }
     }
 
-    fn watch_descendants(
-        &mut self,
-        now: Moment,
-        started_at: Moment,
-        status: ExitStatus,
-        sync: ParentSync,
-    ) {
+    fn watch_descendants(&mut self, now: Moment, status: ExitStatus, sync: ParentSync) {
         if self.run.loss.is_some() {
-            return self.watch_command(now, started_at);
+            return self.watch_command(now);
         }
         // Safeguard: after a request to end, the command's descendants are stopped.
         if let Some(signal) = self.shutdown {
@@ -172,7 +156,6 @@ impl Machine {
         if matches!(sync, ParentSync::NotAsked) && (self.is_at_terminal() || !self.run.tree_empty) {
             self.sync_with_parent();
             self.job = JobState::Exited {
-                started_at,
                 status,
                 sync: ParentSync::Until(now + SYNC_TIMEOUT),
             };
@@ -184,27 +167,24 @@ impl Machine {
         let waits_for_descendants = self.policy.job.wait_all || self.run.nested_clients;
         if waits_for_descendants && !self.run.tree_empty {
             self.job = JobState::Exited {
-                started_at,
                 status,
                 sync: ParentSync::Done,
             };
-            return self.watch_command(now, started_at);
+            return self.watch_command(now);
         }
-        self.run.outcome = Some(Outcome::Ran(status));
-        self.end_job(now);
+        self.end_by_itself(now, status);
     }
 
     pub(super) fn on_command_exited(&mut self, status: ExitStatus) {
         self.report(Notice::CommandEnded(status));
         match self.job {
-            JobState::Running { started_at, .. } => {
+            JobState::Running { .. } => {
                 self.job = JobState::Exited {
-                    started_at,
                     status,
                     sync: ParentSync::NotAsked,
                 };
             }
-            // With --signal, TERM stops the tree, and the status is still the command's.
+            // With --signal, a signal stops the tree, and the status is still the command's.
             JobState::Stopping(_) if matches!(self.run.outcome, Some(Outcome::Stopped(_))) => {
                 self.run.outcome = Some(Outcome::Stopped(status));
             }
@@ -256,14 +236,7 @@ impl Machine {
         if let Some(Evidence::ConnectionEndedAt(_)) = self.run.evidence {
             self.report(Notice::ServerStillDown);
         }
-        let wait = SessionWait {
-            last_news_at: now,
-            can_only_wait: false,
-            give_up_at: None,
-        };
-        self.job = JobState::EndingSessions(wait);
-        // Safeguard: the job's sessions are ended before the lock is let go.
-        self.actions.push(Action::EndSessions);
+        self.end_sessions(now, JobEnd::Stopped);
     }
 
     fn signal_tree(&mut self, now: Moment, mut stopping: Stopping) {
@@ -302,36 +275,11 @@ impl Machine {
     }
 
     /// The lock was lost while the job was being stopped for another reason.
-    fn note_late_loss(&mut self) {
+    pub(super) fn note_late_loss(&mut self) {
         if let Some(reason) = self.run.loss.clone()
             && self.run.outcome.replace(Outcome::Lost) != Some(Outcome::Lost)
         {
             self.report(Notice::LostWhileStopping(reason));
-        }
-    }
-
-    pub(super) fn on_sessions_remain(&mut self, now: Moment, can_only_wait: bool) {
-        if let JobState::EndingSessions(sessions) = &mut self.job {
-            (sessions.last_news_at, sessions.can_only_wait) = (now, can_only_wait);
-        }
-    }
-
-    pub(super) fn on_sessions_ended(&mut self, now: Moment) {
-        if let JobState::EndingSessions(_) = self.job {
-            self.end_job(now);
-        }
-    }
-
-    /// A further signal ends the wait at once only if waiting is all that we can do. It may be a
-    /// copy of the one that stopped the job.
-    pub(super) fn hurry_sessions(&mut self, now: Moment) {
-        if let JobState::EndingSessions(sessions) = &mut self.job {
-            let limit = if sessions.can_only_wait {
-                now
-            } else {
-                now + SESSIONS_TIMEOUT
-            };
-            sessions.give_up_at = Some(limit.capped(sessions.give_up_at));
         }
     }
 
@@ -355,19 +303,15 @@ impl Machine {
                 sync: ParentSync::Until(until),
                 ..
             } => Some(until),
-            JobState::Running { started_at, .. } => self
-                .runtime_deadline(started_at)
+            JobState::Running { .. } => self
+                .run
+                .runs_until
                 .into_iter()
                 .chain(self.run.remind_at)
                 .min(),
-            JobState::Exited { started_at, .. } => self.runtime_deadline(started_at),
+            JobState::Exited { .. } => self.run.runs_until,
             JobState::Stopping(stopping) => Some(stopping.next_poll),
-            JobState::EndingSessions(sessions) => {
-                // While the lease is good, it is what bounds a silence.
-                let has_lease = self.run.loss.is_none() && !matches!(self.lock, Lock::Borrowed);
-                let silence = (!has_lease).then(|| sessions.last_news_at + SESSIONS_TIMEOUT);
-                silence.into_iter().chain(sessions.give_up_at).min()
-            }
+            JobState::EndingSessions(wait) => self.sessions_deadline(wait),
             JobState::NotStarted | JobState::Gone => None,
         }
     }

@@ -102,6 +102,7 @@ impl Machine {
                 self.on_sessions_remain(now, can_only_wait)
             }
             (LockEvent::SessionsEnded, _) => self.on_sessions_ended(now),
+            (LockEvent::SessionsOutOfReach, _) => self.abandon_sessions(now),
 
             (LockEvent::Released, Lock::Releasing { was_held, .. }) => {
                 if was_held {

@@ -5,13 +5,14 @@
 //! order within a batch cannot start a job that a signal in the same batch forbids, or stop one
 //! whose heartbeat in the same batch was answered.
 //!
-//! Start at [`Machine::handle`]. `lock`, `job`, `pause` and `signals` each have the rules for one
-//! part.
+//! Start at [`Machine::handle`]. `lock`, `job`, `pause`, `sessions` and `signals` each have the
+//! rules for one part.
 
 mod events;
 mod job;
 mod lock;
 mod pause;
+mod sessions;
 mod signals;
 mod state;
 

@@ -2,22 +2,23 @@
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::Duration;
 
-use libc::{SIGCONT, SIGHUP, SIGKILL, SIGTERM};
+use libc::{SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGTERM};
 
 use super::events::{Action, WorkKind};
 use super::state::{JobState, Machine};
-use crate::job::signals::{IGNORED_BY_DEFAULT, Origin, Received, Recipient, TERMINATING};
+use crate::job::signals::{
+    COPY_WINDOW, IGNORED_BY_DEFAULT, Origin, Received, Recipient, TERMINATING,
+};
 use crate::notice::Notice;
 use crate::outcome::Outcome;
 use crate::time::Moment;
 
-/// A signal that reaches both processes this close together was sent once, to both.
-const DUPLICATE_WINDOW: Duration = Duration::from_millis(250);
-
 impl Machine {
     pub(super) fn on_signal(&mut self, now: Moment, signal: Received, recipient: Recipient) {
+        if self.asks_to_end(signal) {
+            self.hurry_sessions(now, signal.number, recipient);
+        }
         if self.is_duplicate(now, signal.number, recipient) {
             return;
         }
@@ -34,7 +35,6 @@ impl Machine {
             | JobState::EndingSessions(_) => {
                 if self.asks_to_end(signal) {
                     self.shutdown.get_or_insert(signal.number);
-                    self.hurry_sessions(now);
                 }
             }
             JobState::NotStarted | JobState::Gone => {
@@ -52,8 +52,7 @@ impl Machine {
             self.run.asked_in_pause_at = Some(now);
             return self.report(Notice::SignalHeld { signal });
         };
-        // timeout(1) sends each signal twice.
-        if now.since(first_at) < DUPLICATE_WINDOW || self.run.is_hurried {
+        if now.since(first_at) < COPY_WINDOW || self.run.is_hurried {
             return;
         }
         self.run.is_hurried = true;
@@ -63,9 +62,10 @@ impl Machine {
         }
     }
 
+    /// A signal that reaches both processes close together was sent once, to both.
     fn is_duplicate(&mut self, now: Moment, number: i32, recipient: Recipient) -> bool {
         let recent = &mut self.recent_signals;
-        recent.retain(|&(.., when)| now.since(when) < DUPLICATE_WINDOW);
+        recent.retain(|&(.., when)| now.since(when) < COPY_WINDOW);
         let first = recent
             .iter()
             .position(|&(other, by, _)| other == number && by != recipient);
@@ -82,8 +82,11 @@ impl Machine {
             self.shutdown = Some(signal.number);
             self.run.remind_at = Some(now + self.policy.lock.lease.kill_after);
         }
-        if asks_to_end && signal.number == SIGTERM && self.policy.job.stop_signal.is_some() {
-            return self.stop(now, Outcome::Stopped(ExitStatus::from_raw(SIGTERM)));
+        // A CI runner cancels with INT, after which bash would go on to its next command.
+        let is_cancel =
+            signal.number == SIGTERM || (signal.number, signal.origin) == (SIGINT, Origin::Process);
+        if asks_to_end && is_cancel && self.policy.job.stop_signal.is_some() {
+            return self.stop(now, Outcome::Stopped(ExitStatus::from_raw(signal.number)));
         }
         // The terminal has already sent it to the whole foreground group.
         let mut is_delivered = signal.origin == Origin::Terminal && self.is_at_terminal();

@@ -4,9 +4,10 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use super::events::{Action, Policy};
-use crate::job::signals::Recipient;
+use crate::job::signals::{Recipient, RequestsToEnd};
 use crate::notice::Notice;
 use crate::outcome::{LossReason, Outcome};
+use crate::sessions::evidence::JobEnd;
 use crate::time::Moment;
 
 pub struct Machine {
@@ -16,6 +17,7 @@ pub struct Machine {
     pub(super) run: Run,
     /// The signal that asked pglock to end, or KILL if its parent has died. It is never cleared.
     pub(super) shutdown: Option<i32>,
+    pub(super) requests_to_end: RequestsToEnd,
     pub(super) script_ended: bool,
     pub(super) syncs_unanswered: u32,
     pub(super) last_answer_at: Option<Moment>,
@@ -31,6 +33,8 @@ pub struct Machine {
 #[derive(Default)]
 pub(super) struct Run {
     pub(super) taken_at: Option<Moment>,
+    /// The end of `--max-runtime`.
+    pub(super) runs_until: Option<Moment>,
     /// Why the lock can no longer be relied on. Taking it back does not clear this.
     pub(super) loss: Option<LossReason>,
     /// Whether it was taken back after the lease. Another job may have started in between, and may
@@ -43,7 +47,7 @@ pub(super) struct Run {
     pub(super) held_signals: Vec<Action>,
     /// When a signal first asked to end during this pause.
     pub(super) asked_in_pause_at: Option<Moment>,
-    /// A second has done so, and nothing is to be waited for that need not be.
+    /// A signal has asked that nothing be waited for that need not be.
     pub(super) is_hurried: bool,
     /// When the job first got KILL.
     pub(super) killed_at: Option<Moment>,
@@ -92,13 +96,11 @@ pub(super) enum Lock {
 pub(super) enum JobState {
     NotStarted,
     Running {
-        started_at: Moment,
         /// Until the parent is in sync, a signal from the terminal may be older than the command.
         in_sync: bool,
     },
     /// The command has ended, and its descendants may not have.
     Exited {
-        started_at: Moment,
         status: ExitStatus,
         sync: ParentSync,
     },
@@ -125,9 +127,13 @@ pub(super) struct Stopping {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SessionWait {
+    pub(super) end: JobEnd,
+    /// Whether anything speaks for the job having left a statement.
+    pub(super) may_have_sql: bool,
     pub(super) last_news_at: Moment,
+    /// Whether the user has been told of a wait, and how to end it.
     pub(super) can_only_wait: bool,
-    /// Set by a further signal.
+    /// Set by a repeated signal.
     pub(super) give_up_at: Option<Moment>,
 }
 
@@ -152,6 +158,7 @@ impl Machine {
             job: JobState::NotStarted,
             run: Run::default(),
             shutdown: None,
+            requests_to_end: RequestsToEnd::default(),
             script_ended: false,
             syncs_unanswered: 0,
             last_answer_at: None,

@@ -1,0 +1,157 @@
+//! Keeping the lock for the job's SQL, once its command is over.
+
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use super::events::Action;
+use super::state::{JobState, Lock, Machine, SessionWait};
+use crate::job::signals::Recipient;
+use crate::notice::Notice;
+use crate::outcome::Outcome;
+use crate::sessions::cleanup::CleanupNotice;
+use crate::sessions::evidence::JobEnd;
+use crate::time::Moment;
+
+/// How long the server gets to answer before it counts as out of reach.
+const SESSIONS_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl Machine {
+    /// The outcome is fixed from here on, so a loss cannot make a finished run one to repeat.
+    pub(super) fn end_by_itself(&mut self, now: Moment, status: ExitStatus) {
+        self.run.outcome = Some(Outcome::Ran(status));
+        // The outer holder looks for our job's sessions when its own job ends.
+        if let Lock::Borrowed = self.lock {
+            return self.end_job(now);
+        }
+        let end = if status.success() {
+            JobEnd::Succeeded
+        } else {
+            JobEnd::Failed
+        };
+        self.end_sessions(now, end);
+        self.actions.push(Action::DismissClients);
+    }
+
+    pub(super) fn end_sessions(&mut self, now: Moment, end: JobEnd) {
+        self.job = JobState::EndingSessions(SessionWait {
+            end,
+            may_have_sql: end != JobEnd::Succeeded,
+            last_news_at: now,
+            can_only_wait: false,
+            give_up_at: None,
+        });
+        // Safeguard: the job's sessions are ended before the lock is let go.
+        self.actions.push(Action::EndSessions(end));
+    }
+
+    pub(super) fn watch_sessions(&mut self, now: Moment, mut wait: SessionWait) {
+        if wait.end == JobEnd::Stopped {
+            self.note_late_loss();
+        }
+        // Whatever would stop a job also ends the statement that it has left.
+        let exceeded = self.exceeded_runtime(now);
+        if wait.end == JobEnd::Succeeded
+            && (self.shutdown.is_some() || self.run.loss.is_some() || exceeded.is_some())
+        {
+            if let Some(limit) = exceeded
+                && wait.can_only_wait
+            {
+                self.report(Notice::MaxRuntimeReached(limit));
+            }
+            wait.end = JobEnd::Failed;
+            self.actions.push(Action::EndSessions(wait.end));
+        }
+        if self.out_of_reach_at(wait).is_some_and(|time| time <= now) {
+            wait.can_only_wait = true;
+            if self.giving_up_at(wait).is_none_or(|time| now < time) {
+                self.report(Notice::Cleanup(CleanupNotice::OutOfReach));
+            }
+        }
+        self.job = JobState::EndingSessions(wait);
+        if self.giving_up_at(wait).is_some_and(|time| time <= now) {
+            self.abandon_sessions(now);
+        }
+    }
+
+    /// While the lease is good, it is what bounds a silence.
+    fn has_lease(&self) -> bool {
+        self.run.loss.is_none() && !matches!(self.lock, Lock::Borrowed)
+    }
+
+    /// When to say that the server does not answer.
+    fn out_of_reach_at(&self, wait: SessionWait) -> Option<Moment> {
+        let is_due =
+            wait.may_have_sql && !wait.can_only_wait && !matches!(self.lock, Lock::Held { .. });
+        is_due.then_some(wait.last_news_at + SESSIONS_TIMEOUT)
+    }
+
+    fn giving_up_at(&self, wait: SessionWait) -> Option<Moment> {
+        let timeout = wait.last_news_at + SESSIONS_TIMEOUT;
+        let silence = match self.lock {
+            Lock::Reclaiming { .. } if !wait.may_have_sql => Some(timeout),
+            _ if !wait.may_have_sql && self.shutdown.is_some() => Some(timeout),
+            _ if self.has_lease() => None,
+            // The record keeps the next job out for that long, unless it has our end.
+            _ => {
+                let renewed_at = self.last_ack_sent_at().unwrap_or(wait.last_news_at);
+                Some(timeout.max(renewed_at + self.policy.lock.lease.until_expiry()))
+            }
+        };
+        silence.into_iter().chain(wait.give_up_at).min()
+    }
+
+    pub(super) fn sessions_deadline(&self, wait: SessionWait) -> Option<Moment> {
+        let runs_until = if wait.end == JobEnd::Succeeded {
+            self.run.runs_until
+        } else {
+            None
+        };
+        [
+            self.out_of_reach_at(wait),
+            self.giving_up_at(wait),
+            runs_until,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
+    }
+
+    pub(super) fn on_sessions_remain(&mut self, now: Moment, can_only_wait: bool) {
+        if let JobState::EndingSessions(wait) = &mut self.job {
+            (wait.last_news_at, wait.can_only_wait) = (now, can_only_wait);
+            wait.may_have_sql |= can_only_wait;
+        }
+    }
+
+    pub(super) fn on_sessions_ended(&mut self, now: Moment) {
+        if let JobState::EndingSessions(_) = self.job {
+            self.end_job(now);
+        }
+    }
+
+    pub(super) fn abandon_sessions(&mut self, now: Moment) {
+        if let JobState::EndingSessions(wait) = self.job {
+            if wait.may_have_sql {
+                self.report(Notice::Cleanup(CleanupNotice::Abandoned));
+            }
+            self.run.is_hurried |= !wait.may_have_sql && self.shutdown.is_some();
+            self.end_job(now);
+        }
+    }
+
+    pub(super) fn hurry_sessions(&mut self, now: Moment, signal: i32, recipient: Recipient) {
+        let wait = match &mut self.job {
+            JobState::EndingSessions(wait) => Some(wait),
+            _ => None,
+        };
+        let can_only_wait = wait.as_ref().is_some_and(|wait| wait.can_only_wait);
+        let patience = self
+            .requests_to_end
+            .add(signal, recipient, now, can_only_wait);
+        if let Some(wait) = wait
+            && let Some(patience) = patience
+        {
+            wait.give_up_at = Some((now + patience).capped(wait.give_up_at));
+        }
+    }
+}
