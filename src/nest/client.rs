@@ -123,10 +123,12 @@ pub fn is_ancestor(holder: &Entry) -> bool {
     let inherited = std::env::var("PGLOCK_BACKEND_PID")
         .ok()
         .and_then(|pid| pid.parse().ok());
+    // Our parent is this pglock itself, whose name a pooler may have put on the holder's backend.
+    let mut ancestors = ancestry(Pid::parent()).skip(1);
     holder.identity().is_some_and(|who| {
         (inherited.is_some() && inherited == holder.backend)
             || (who.pid > 1
                 && who.is_on(&sys::host_name())
-                && ancestry(Pid::parent()).any(|it| it.pid.as_raw() as u32 == who.pid))
+                && ancestors.any(|it| it.pid.as_raw() as u32 == who.pid))
     })
 }
