@@ -87,7 +87,13 @@ pub fn changes_to_the_job(
         }
         Event::Restart | Event::Revocation => return Vec::new(),
     };
-    if *got == expected {
+    // With or without pglock, make exits 2 if Ctrl-C reaches it just as it reaps a child.
+    let is_makes_race = (case.job, case.event) == (Job::Make, Event::Signal)
+        && [got.status, expected.status]
+            .iter()
+            .all(|it| [2, 130].contains(it))
+        && got.stdout == expected.stdout;
+    if *got == expected || is_makes_race {
         Vec::new()
     } else {
         vec![format!("the job gave {got:?}, and not {expected:?}")]
