@@ -337,3 +337,28 @@ fn init_refuses_to_stop_the_subscribers_of_a_publication() {
     server.sql("CREATE SCHEMA pglock");
     server.run("pglock 1 true").exits(0).is_silent();
 }
+
+/// That is how the admin users of hosted servers are set up.
+#[test]
+fn an_admin_that_created_the_databases_owner_is_told_the_grant_and_accepts_a_healthy_record() {
+    let server = Server::start();
+    server.sql("CREATE ROLE admin LOGIN CREATEROLE");
+    server.ok("psql -U admin -d postgres -c 'CREATE ROLE \"App\" LOGIN'");
+    server.sql("CREATE DATABASE app OWNER \"App\"");
+    let admin = as_role(&server, "admin");
+    let refusal = admin.run("pglock --init").exits(69).says("GRANT ");
+    let grant = "GRANT \"App\" TO admin";
+    // Before that, it is no member at all.
+    assert!(
+        server.version() < 16 || refusal.stderr.contains(grant),
+        "{refusal:?}"
+    );
+
+    as_role(&server, "App").ok("pglock --init");
+    admin.run("pglock --init").exits(0).says("is ready");
+    admin.ok("pglock --once a 1 true");
+
+    server.ok("psql -d app -c 'DROP SCHEMA pglock CASCADE'");
+    admin.ok(&format!("psql -c '{grant}'"));
+    admin.run("pglock --init").exits(0).says("belongs to App");
+}

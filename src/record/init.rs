@@ -47,7 +47,7 @@ pub fn init(dial: Dial<'_>) -> Result<Setup, DbError> {
     };
     let answer = set_up().map_err(|error| {
         let advice = if error.is(&SqlState::INSUFFICIENT_PRIVILEGE) {
-            "; run --init as a superuser, or as a member of the owners of the database and of any record"
+            "; run --init as a superuser, or first GRANT the owners of the database and of any record TO this role"
         } else {
             ""
         };

@@ -7,6 +7,8 @@ DO $pglock$
 DECLARE
     callers_path pg_catalog.text := pg_catalog.current_setting('search_path');
     callers_role pg_catalog.text := pg_catalog.current_setting('role');
+    -- From PostgreSQL 16, whoever creates a role is a member of it, and yet may not become it.
+    may_become pg_catalog.text;
     relations pg_catalog.oid[];
     old_owners pg_catalog.oid[];
     new_owner pg_catalog.oid;
@@ -18,6 +20,7 @@ BEGIN
     -- The database's owner can put operators and functions of its own on the usual path.
     SET LOCAL search_path = pg_catalog, pg_temp;
     SET LOCAL role = none;
+    may_become := CASE WHEN current_setting('server_version_num')::int < 160000 THEN 'MEMBER' ELSE 'SET' END;
     -- Two of these at once take turns.
     PERFORM pg_advisory_xact_lock(1885826051, 0);
 
@@ -43,14 +46,21 @@ BEGIN
         WHERE rolsuper AND (oid = ALL (old_owners) AND NOT is_new OR rolname = session_user)
         ORDER BY rolname = session_user;
     ELSIF NOT is_new AND EXISTS (
-        SELECT FROM unnest(old_owners) owner WHERE NOT pg_has_role(owner, 'MEMBER'))
+        SELECT FROM unnest(old_owners) owner WHERE NOT pg_has_role(owner, may_become))
     THEN
         -- It is somebody else's, and stays as it is.
         PERFORM set_config('role', callers_role, true), set_config('search_path', callers_path, true);
         RETURN;
     ELSE
-        SELECT datdba INTO new_owner FROM pg_database
+        SELECT datdba::regrole INTO found_name FROM pg_database
         WHERE datname = current_database() AND pg_has_role(datdba, 'MEMBER')
+            AND NOT pg_has_role(datdba, may_become);
+        IF FOUND AND is_new THEN
+            RAISE 'it is to belong to the database''s owner, whom this role may not become; '
+                'first run GRANT % TO %', found_name, quote_ident(session_user);
+        END IF;
+        SELECT datdba INTO new_owner FROM pg_database
+        WHERE datname = current_database() AND pg_has_role(datdba, may_become)
             AND NOT EXISTS (SELECT FROM pg_roles WHERE rolsuper AND oid = ANY (old_owners));
         new_owner := COALESCE(
             new_owner, old_owners[1], (SELECT oid FROM pg_roles WHERE rolname = session_user));
@@ -192,10 +202,10 @@ BEGIN
     END IF;
     IF to_regclass('pglock.runs_by_age') IS NULL THEN
         CREATE INDEX runs_by_age ON pglock.runs (started) WHERE once IS NULL;
-  END IF;
-  IF to_regclass('pglock.runs_of_periods') IS NULL THEN
-    CREATE INDEX runs_of_periods ON pglock.runs (started) WHERE once LIKE '%/P%';
-  END IF;
+    END IF;
+    IF to_regclass('pglock.runs_of_periods') IS NULL THEN
+        CREATE INDEX runs_of_periods ON pglock.runs (started) WHERE once LIKE '%/P%';
+    END IF;
 
     -- Other roles change the table only through these views.
     IF to_regclass('pglock.own_runs') IS NULL THEN
