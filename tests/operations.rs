@@ -127,3 +127,19 @@ fn a_direct_connection_for_the_lock_lets_pause_return() {
     throughout(seconds(2), "PAUSE waiting", || pause.is_running());
     assert_eq!(leader.stderr().matches("PAUSE").count(), 1);
 }
+
+#[test]
+fn a_holder_keeps_a_smart_shutdown_waiting_until_it_gets_a_signal() {
+    let server = Server::start();
+    let holder = server.hold("1", "job");
+    let waiter = server.queue("pglock 1 psql -c ''");
+    server.as_owner("pg_ctl stop -m smart -W -D data");
+    until("the shutdown", || server.log().contains("smart shutdown"));
+    server
+        .run("pglock --evict 1")
+        .exits(69)
+        .says("shutting down");
+    holder.signal(SIGTERM);
+    waiter.finish().exits(2).says("shutting down");
+    until("its end", || !server.has("data/postmaster.pid"));
+}
