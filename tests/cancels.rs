@@ -47,6 +47,13 @@ pub fn holder_keeps_its_lock(server: &Server, port: u16, options: &str) {
     }
     assert_eq!(holder.stderr(), "", "{options}");
 
+    // Nor does an error in a write free it.
+    server.sql("ALTER TABLE pglock.runs ADD CHECK (false) NOT VALID; DELETE FROM pglock.runs");
+    until("two failed writes", || {
+        server.log().matches("violates check").count() > 1
+    });
+    assert_eq!(server.holders(1), backend, "{options}");
+
     // The server still frees the lock of a holder that goes silent.
     relay.set_silent(true);
     blocked.finish().exits(0);

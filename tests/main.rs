@@ -47,6 +47,7 @@ mod record;
 mod record_setup;
 mod restores;
 mod resuming;
+mod reused_backends;
 mod revocation;
 mod runners;
 mod scale;

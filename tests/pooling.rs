@@ -164,7 +164,7 @@ fn no_name_is_left_on_a_pooled_backend() {
     }
 }
 
-/// PgDog was not run. This is its answer, as its source has it.
+/// This is PgDog's answer to a message that begins a transaction and has settings.
 #[test]
 fn pgdog_is_refused_with_what_it_needs() {
     let pgdog = Impostor::rejecting("multi-statement queries cannot mix SET with other commands");
@@ -174,23 +174,4 @@ fn pgdog_is_refused_with_what_it_needs() {
         .exits(69)
         .says("PgDog")
         .says("direct connection");
-}
-
-/// PgCat was not run. By its source, its backends start with its name, as PgBouncer's do here.
-#[test]
-#[ignore = "needs PgBouncer"]
-fn pgcat_is_refused_without_xact() {
-    let server = Server::start();
-    server.sql("ALTER ROLE ALL SET application_name = 'pgcat'");
-    let pooler = Pooler::start(&server, "transaction", 2);
-    pooler
-        .run("pglock 1 touch ran")
-        .exits(69)
-        .says("PgCat")
-        .says("--xact");
-    assert!(!pooler.has("ran"));
-    assert!(server.holders(1).is_empty());
-
-    pooler.ok("pglock --xact 1 touch ran");
-    assert!(pooler.has("ran"));
 }

@@ -65,8 +65,6 @@ pub enum Pinning {
 pub struct ServerInfo {
     pub version: u32,
     pub pooled: bool,
-    /// The application name with which the backend was started. A pooler may give its own.
-    pub first_name: String,
     pub encoding: String,
     pub database: String,
     /// The database and the host, for messages, and the host's place in the list of hosts.
@@ -164,6 +162,11 @@ impl Backend {
     /// The same, and always leaves a transaction open.
     pub fn keep(&mut self, sql: &str) -> Result<Answer, DbError> {
         self.begin(&format!("{sql}; {KEEP}"))
+    }
+
+    /// Undoes the last [`Self::keep`], and so gives back the transaction locks that it took.
+    pub fn undo_keep(&mut self) -> Result<(), DbError> {
+        self.send(&format!("RELEASE kept; {UNDO}")).map(drop)
     }
 
     /// Runs `sql` and leaves a transaction open. A later error may undo it.

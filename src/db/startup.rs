@@ -99,7 +99,6 @@ fn start(
     let server = ServerInfo {
         version: answer.get("version")?,
         pooled: answer.text("first_name") != Some(&session.application),
-        first_name: answer.optional("first_name").unwrap_or_default(),
         encoding: answer.get("encoding")?,
         database: answer.get("database")?,
         location: connection.endpoint.location.clone(),
@@ -165,7 +164,7 @@ fn explain_refusal(error: DbError, endpoint: &Endpoint) -> DbError {
     if says("cannot mix SET") {
         return DbErrorKind::Refused.because(
             "it is PgDog, whose query parser refuses pglock's statements; \
-             give the lock a direct connection with -d",
+             give the lock a direct connection with -d, or a user with pooler_mode = \"session\"",
         );
     }
     // The client library loses a reason that arrives together with the end of the connection.

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use crate::db::backend::Backend;
+use crate::db::session::CLEAR_NAME;
 use crate::db::sql::{self, LOCKS, THIS_DATABASE, is_superuser};
 use crate::db::startup;
 use crate::key::Key;
@@ -154,6 +155,10 @@ pub fn evict(
             break holders;
         }
         std::thread::sleep(POLL);
+        // pg_repack would wait for a long transaction of ours.
+        if evictor.backend.in_transaction() {
+            evictor.backend.renew("")?;
+        }
     };
 
     let mut remaining = Vec::new();
@@ -171,8 +176,12 @@ pub fn evict(
     let Evictor {
         mut backend, asked, ..
     } = evictor;
-    let unlocks = asked.iter().map(|&(_, marker)| sql::unlock(marker, true));
-    backend.commit(&sql::select(unlocks))?;
+    let mut markers = Vec::new();
+    // Transaction locks go with the commit.
+    if !backend.has_transaction_locks() {
+        markers.extend(asked.iter().map(|&(_, marker)| (marker, true)));
+    }
+    backend.commit(&sql::unlock_each(&markers))?;
     let has_let_go = |entry: &Entry| {
         !holders.iter().any(|holder| has_same_name(holder, entry))
             && !runs.iter().any(|run| run.is_held_by(entry))
@@ -233,19 +242,34 @@ impl Evictor {
             return Ok(());
         }
         refuse_without_right(&mut self.backend, &new)?;
-        let mut locks = Vec::new();
+        let mut markers = Vec::new();
         for holder in new {
             if !self.has_asked(holder) {
                 let name = holder.activity.application.as_deref().unwrap_or_default();
                 let marker = self.key.evict_marker(name);
-                locks.push(sql::call("advisory_lock", marker, true));
+                markers.push(marker);
                 self.asked.push((holder.clone(), marker));
             }
         }
-        // Behind a pooler, only a transaction keeps the markers on our backend.
-        self.backend.renew(&sql::select(locks))?;
+        let is_pooled = self.backend.server.pooled;
+        let take = |&marker: &Key| sql::call(sql::lock_function(is_pooled), marker, true);
         self.backend
-            .notify_and_renew(&format!("NOTIFY {EVICT_CHANNEL}"))
+            .query_pinned(&sql::select(markers.iter().map(take)))?;
+        let notify = format!("NOTIFY {EVICT_CHANNEL}");
+        if !is_pooled {
+            return self.backend.notify_and_renew(&notify);
+        }
+        self.backend
+            .add_transaction_locks(markers.into_iter().map(|marker| (marker, true)));
+        // A notification can fail its commit, which would give our backend away. Without it, the
+        // holder finds the marker at its next heartbeat.
+        let sql = format!("{}; {notify}; {CLEAR_NAME}", sql::BEFORE_NOTIFYING);
+        let _ = self
+            .backend
+            .connection
+            .endpoint
+            .query_once(&sql, VERIFY_TIMEOUT);
+        Ok(())
     }
 
     fn obstacle(&mut self, holder: &Entry, asked_at: Moment) -> Result<Obstacle, DbError> {

@@ -76,7 +76,6 @@ fn use_connection<'a>(
     waiter: &mut Waiter<'a>,
     mut attempt: Attempt<'a>,
 ) -> Result<Round<'a>, AcquireError> {
-    refuse_pgcat(waiter, &mut attempt)?;
     waiter.retry.on_connected(attempt.server.info().pooled);
     waiter.predecessors.on_connected(waiter.worker.now());
     let error = loop {
@@ -116,18 +115,6 @@ fn use_connection<'a>(
         DbErrorKind::Refused => Err(in_context.into()),
         DbErrorKind::Declined | DbErrorKind::Unreachable => back_off(waiter, in_context),
     }
-}
-
-fn refuse_pgcat(waiter: &Waiter<'_>, attempt: &mut Attempt<'_>) -> Result<(), DbError> {
-    if attempt.server.info().first_name != "pgcat" || waiter.options().xact {
-        return Ok(());
-    }
-    let _ = attempt.give_back();
-    Err(DbErrorKind::Refused.because(format_args!(
-        "{} is behind PgCat, which would pass a dead holder's lock on to another client; \
-         add --xact, or give the lock a direct connection with -d",
-        attempt.server.info().location
-    )))
 }
 
 fn back_off<'a>(waiter: &mut Waiter<'a>, error: DbError) -> Result<Round<'a>, AcquireError> {

@@ -52,7 +52,7 @@ pub fn clear_timeout(backend: &mut Backend) -> Result<(), DbError> {
 }
 
 impl Blocking {
-    pub fn start(mut backend: Backend, set: LockSet, xact: bool) -> io::Result<Self> {
+    pub fn start(mut backend: Backend, set: LockSet) -> io::Result<Self> {
         let (result, thread) = channel::pair()?;
         let blocking = Self {
             result,
@@ -61,7 +61,7 @@ impl Blocking {
         };
         sys::spawn_thread("blocked", move || {
             backend.timeout = None;
-            let answer = locks::take(&mut backend, &set, xact, AcquireMode::Block);
+            let answer = locks::take(&mut backend, &set, AcquireMode::Block);
             backend.resume_timeout();
             thread.sender.send((backend, answer));
         })?;

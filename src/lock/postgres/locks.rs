@@ -20,16 +20,18 @@ pub const CLAIMS_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The columns with which the first round trip tries for the set.
 pub fn first_try(request: &Request, set: &LockSet, connection: &Connection) -> Vec<String> {
-    let mut may_take = startup::is_direct(&request.application);
-    // Planning the second test is a quarter of the server's work for this statement.
+    let take = |xact| sql::take(set, xact, AcquireMode::IfNoWaiters);
+    let is_direct = startup::is_direct(&request.application);
+    let mut cases = format!("WHEN {is_direct} THEN {}", take(request.options.xact));
+    // Planning the second case is a quarter of the server's work for this statement.
     if !connection.leads_to_postgres() {
-        may_take = format!("{may_take} OR {}", may_take_on_pooled_backend(set));
+        cases += &format!(
+            " WHEN {} THEN {}",
+            may_take_on_pooled_backend(set),
+            take(true)
+        );
     }
-    let take = sql::take(set, request.options.xact, AcquireMode::IfNoWaiters);
-    let mut columns = vec![
-        format!("CASE WHEN {may_take} THEN {take} END AS slot"),
-        RECORD.into(),
-    ];
+    let mut columns = vec![format!("CASE {cases} END AS slot"), RECORD.into()];
     if request.options.tag_sessions {
         columns.push(format!("{} AS untagged", cleanup::none_tagged(&set.keys)));
     }
@@ -45,21 +47,26 @@ fn may_take_on_pooled_backend(set: &LockSet) -> String {
 }
 
 /// Goes for the set. Where only a transaction keeps a lock safe, it leaves one open.
-pub fn take(
-    backend: &mut Backend,
-    set: &LockSet,
-    xact: bool,
-    mode: AcquireMode,
-) -> Result<Answer, DbError> {
+///
+/// A pooler may roll a dead client's transaction back and reuse its backend, so there the locks are
+/// transaction locks. After a try that lost, some of those may be held until the transaction ends.
+pub fn take(backend: &mut Backend, set: &LockSet, mode: AcquireMode) -> Result<Answer, DbError> {
     let is_pooled = backend.server.pooled;
-    let mut take = sql::take(set, xact, mode);
+    let mut take = sql::take(set, is_pooled, mode);
     if is_pooled {
         take = format!(
             "CASE WHEN {} THEN {take} END",
             may_take_on_pooled_backend(set)
         );
     }
-    match backend.query_pinned(&format!("SELECT {take} AS slot, {RECORD}")) {
+    let sql = format!("SELECT {take} AS slot, {RECORD}");
+    // No error undoes a session lock, so that needs no savepoint.
+    let answer = if backend.in_transaction() && !is_pooled {
+        backend.query(&sql)
+    } else {
+        backend.query_pinned(&sql)
+    };
+    match answer {
         Err(error) if is_pooled && error.is(&SqlState::INSUFFICIENT_PRIVILEGE) => {
             Err(DbErrorKind::Refused.because(format_args!(
                 "{error}; behind a pooler pglock needs it, to rule out a lock that another client left"

@@ -97,35 +97,46 @@ impl<'a> RealServer<'a> {
         self.request.options.lease.write_timeout()
     }
 
-    /// On a backend of our own, a try takes session locks whatever `--xact` says.
-    fn takes_transaction_locks(&self) -> bool {
-        self.info.pooled && self.request.options.xact
-    }
-
     fn note_record(&mut self, answer: &Answer) {
         self.may_have_record = answer.text("record").is_some() && !self.request.options.no_record;
     }
 
-    /// Reads the answer to a try. After one that lost, no transaction is left open.
-    pub fn note_try(
+    /// Under `--xact`, the first try takes transaction locks on a backend of our own too.
+    pub fn note_first_try(
         &mut self,
         answer: &Answer,
         set: &LockSet,
-        xact: bool,
     ) -> Result<Option<u32>, DbError> {
+        let slot = self.note_try(answer, set)?;
+        if let Some(slot) = slot
+            && self.request.options.xact
+            && !self.info.pooled
+        {
+            let backend = self.backend()?;
+            backend.add_transaction_locks(set.with_slot(slot).locks());
+            backend.pinning = Pinning::Transaction;
+        }
+        Ok(slot)
+    }
+
+    /// Reads the answer to a try. After one that lost, no transaction is left open.
+    fn note_try(&mut self, answer: &Answer, set: &LockSet) -> Result<Option<u32>, DbError> {
         self.note_record(answer);
+        let slot = self.note_locks(answer, set)?;
+        if slot.is_none() {
+            self.first_record = None;
+            self.backend()?.end_transaction()?;
+        }
+        Ok(slot)
+    }
+
+    fn note_locks(&mut self, answer: &Answer, set: &LockSet) -> Result<Option<u32>, DbError> {
         let slot = answer.optional("slot");
-        match slot {
-            Some(slot) if xact => {
-                let backend = self.backend()?;
-                backend.add_transaction_locks(set.with_slot(slot).locks());
-                backend.pinning = Pinning::Transaction;
-            }
-            Some(_) => {}
-            None => {
-                self.first_record = None;
-                self.backend()?.end_transaction()?;
-            }
+        if let Some(slot) = slot
+            && self.info.pooled
+        {
+            self.backend()?
+                .add_transaction_locks(set.with_slot(slot).locks());
         }
         Ok(slot)
     }
@@ -187,13 +198,16 @@ impl Server for RealServer<'_> {
     }
 
     fn take(&mut self, set: &LockSet, mode: AcquireMode) -> Result<Option<u32>, DbError> {
-        if mode == AcquireMode::Reclaim {
-            // The transaction has the reclaim markers, and stays open.
-            return Ok(locks::take(self.backend()?, set, false, mode)?.optional("slot"));
+        let answer = locks::take(self.backend()?, set, mode)?;
+        if mode != AcquireMode::Reclaim {
+            return self.note_try(&answer, set);
         }
-        let xact = self.takes_transaction_locks();
-        let answer = locks::take(self.backend()?, set, xact, mode)?;
-        self.note_try(&answer, set, xact)
+        // The transaction has the reclaim markers, and stays open.
+        let slot = self.note_locks(&answer, set)?;
+        if slot.is_none() && self.info.pooled {
+            self.backend()?.undo_keep()?;
+        }
+        Ok(slot)
     }
 
     fn is_available(&mut self, set: &LockSet) -> Result<bool, DbError> {
@@ -298,7 +312,7 @@ impl Server for RealServer<'_> {
     fn start_blocking(&mut self, set: &LockSet, deadline: Option<Moment>) -> Result<(), DbError> {
         blocking::prepare(self.backend()?, deadline)?;
         if let Some(backend) = self.backend.take() {
-            let blocking = Blocking::start(backend, set.clone(), self.takes_transaction_locks());
+            let blocking = Blocking::start(backend, set.clone());
             let blocking = blocking.map_err(|error| {
                 DbErrorKind::Refused.because(format_args!("cannot start a thread: {error}"))
             })?;
@@ -312,7 +326,7 @@ impl Server for RealServer<'_> {
         let (_, set) = self.blocking.take()?;
         self.backend = Some(backend);
         Some(answer.and_then(|answer| {
-            let slot = self.note_try(&answer, &set, self.takes_transaction_locks())?;
+            let slot = self.note_try(&answer, &set)?;
             if slot.is_some() {
                 blocking::clear_timeout(self.backend()?)?;
                 // The statement saw the catalogs as they were before it blocked.
