@@ -39,6 +39,8 @@ pub enum Notice {
     NoAnswerInTime,
     FollowedProcessEnded,
     Delaying(Duration, Delay),
+    /// A run recorded no end, and its lease has been waited out.
+    FoundLost(Unfinished),
     AlreadyDone(Box<PastRun>),
     AlreadyFailed(Box<PastRun>),
     GivingBack,

@@ -33,14 +33,25 @@ pub struct LockOptions {
 #[derive(Clone, Debug)]
 pub struct Once {
     pub id: String,
-    /// Whether the ID is that of a period.
-    pub is_period: bool,
+    /// Under `--once-per`.
+    pub schedule: Option<Scheduled>,
     pub retry: bool,
 }
 
+#[derive(Clone, Debug)]
+pub struct Scheduled {
+    /// When the period begins, or the time of the call if that is later.
+    pub begins_at: Moment,
+    pub previous_id: String,
+}
+
 impl Once {
+    pub fn is_periodic(&self) -> bool {
+        self.schedule.is_some()
+    }
+
     pub fn option(&self) -> &'static str {
-        if self.is_period {
+        if self.is_periodic() {
             "--once-per"
         } else {
             "--once"
@@ -55,7 +66,7 @@ impl LockOptions {
     }
 
     pub fn is_periodic(&self) -> bool {
-        self.once.as_ref().is_some_and(|once| once.is_period)
+        self.once.as_ref().is_some_and(Once::is_periodic)
     }
 }
 

@@ -22,9 +22,9 @@ pub enum Outcome {
     TimedOut,
     Lost,
     Busy,
-    /// With `--once`, an earlier run has succeeded. With `--once-per`, the period has a run.
+    /// A run with this ID has succeeded, or with `--once-per` is running.
     AlreadyDone,
-    /// With `--once`, an earlier run has failed with this status, which is not 0.
+    /// A run with this ID has failed with this status, which is not 0.
     AlreadyFailed(Option<u8>),
     Failed(Failure),
 }

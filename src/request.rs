@@ -44,7 +44,7 @@ impl Request {
 }
 
 /// Random for each process, apart from the last 32 bits, which count its runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RunId(pub u128);
 
 impl RunId {

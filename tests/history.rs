@@ -13,10 +13,10 @@ fn a_run_is_running_only_while_its_own_pglock_has_the_key() {
          VALUES (gen_random_uuid(), 1, 'shared', '1 h', 1, 'gone')",
     );
     let application = server.session("SELECT pg_advisory_lock(1)");
-    assert_eq!(server.ok(OUTCOMES), "lost null");
+    assert_eq!(server.ok(OUTCOMES), "unconfirmed null");
     drop(application);
     let _other = server.hold("-s 1", "other");
-    assert_eq!(server.ok(OUTCOMES), "running null\nlost null");
+    assert_eq!(server.ok(OUTCOMES), "running null\nunconfirmed null");
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn every_statement_runs_with_jit_off() {
 
 /// `HISTORY_KEYS` sets its size.
 #[test]
-fn many_lost_runs_are_listed_in_little_memory() {
+fn many_unfinished_runs_are_listed_in_little_memory() {
     let keys = std::env::var("HISTORY_KEYS").unwrap_or("30000".into());
     let server = Server::with_record();
     server.sql(&format!(
@@ -62,9 +62,29 @@ fn many_lost_runs_are_listed_in_little_memory() {
     ));
     // A copy of each row and of its text would not fit.
     let limited = "prlimit --data=$((32 << 20)) pglock --history";
-    assert_eq!(server.ok(&format!("{limited} | grep -c ' lost '")), keys);
     assert_eq!(
-        server.ok(&format!("{limited} --json | grep -c '\"lost\"'")),
+        server.ok(&format!("{limited} | grep -c ' unconfirmed '")),
         keys
+    );
+    assert_eq!(
+        server.ok(&format!("{limited} --json | grep -c '\"unconfirmed\"'")),
+        keys
+    );
+    let limited = limited.replace("--history", "--status");
+    assert_eq!(
+        server.ok(&format!("{limited} | grep -c ' unconfirmed '")),
+        keys
+    );
+}
+
+#[test]
+fn only_the_table_calls_a_failure_failed() {
+    let server = Server::with_record();
+    server.run("pglock 1 false").exits(1);
+    assert!(server.ok("pglock --history").contains(" failed "));
+    assert!(
+        server
+            .ok("pglock --history --json")
+            .contains(r#""outcome": "ran""#)
     );
 }

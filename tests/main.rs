@@ -58,6 +58,7 @@ mod slow_link;
 mod soak;
 mod sparing;
 mod standby;
+mod status;
 mod stopping;
 mod support;
 mod survive;

@@ -9,7 +9,7 @@ const COMMANDS: [&str; 7] = [
     "--list --all\n",
     "--evict",
     "--check",
-    "--history",
+    "--status",
     "pglock_held",
     "DIRECT_URL",
 ];
@@ -70,7 +70,6 @@ fn alerts_and_graphs() {
     server.run(command(3)).exits(1);
     let holder = server.hold("deploy", "job");
     server.run(command(3)).exits(0).is_silent();
-    server.run(command(4)).exits(1);
     assert!(
         server
             .ok(command(5))
@@ -78,10 +77,8 @@ fn alerts_and_graphs() {
     );
     server.open("job");
     holder.finish().exits(0);
-    server.sql("UPDATE pglock.runs SET started = now() - interval '24 h 50 min'");
+    server.ok(command(4));
     server.run("pglock deploy false").exits(1);
-    server.with("TZ", "Asia/Tokyo").ok(command(4));
-    server.sql("UPDATE pglock.runs SET started = started - interval '20 min'");
     server.run(command(4)).exits(1);
     server.ok("pglock deploy true");
     server.control("stop");

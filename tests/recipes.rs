@@ -11,13 +11,10 @@ fn line_with(server: &Server, text: &str) -> &'static str {
     let (Some(line), None) = (lines.next(), lines.next()) else {
         panic!("not one recipe for {text}")
     };
-    let job = line
-        .split_once(" ./")
-        .unwrap()
-        .1
-        .split([' ', ']'])
-        .next()
-        .unwrap();
+    let Some((_, job)) = line.split_once("./") else {
+        return line;
+    };
+    let job = job.split([' ', ']']).next().unwrap();
     server.write(
         job,
         "#!/bin/bash\necho \"$NAME\" >>log; gate \"$NAME\"; exit ${STATUS:-0}",
@@ -43,7 +40,7 @@ fn cron(server: &Server, text: &str, time: &str) -> Process {
 
 #[test]
 #[ignore = "needs faketime"]
-fn cron_runs_each_tick_once_however_late_a_host_is() {
+fn cron_runs_each_tick_once_although_a_host_is_late() {
     for (job, [tick, late, next]) in [
         (
             "./report.sh",
@@ -52,6 +49,10 @@ fn cron_runs_each_tick_once_however_late_a_host_is() {
         (
             "./digest.sh",
             ["2027-01-01 15:00", "2027-01-01 16:00", "2027-01-02 00:00"],
+        ),
+        (
+            "./offsite.sh",
+            ["2027-01-01 23:42", "2027-01-02 00:02", "2027-01-02 23:42"],
         ),
         (
             "./poll.sh",
@@ -124,7 +125,7 @@ fn pipelines_take_turns_and_cancelling_one_stops_its_whole_script() {
 #[test]
 fn an_init_container_runs_each_time_and_has_the_migrations_status() {
     let server = Server::start();
-    let list = line_with(&server, "command: [")
+    let list = line_with(&server, "command: [pglock, --signal")
         .split(['[', ']'])
         .nth(1)
         .unwrap();
@@ -250,4 +251,128 @@ fn a_job_that_lists_every_member_runs_on_through_a_failover() {
     primary.open("job");
     job.finish().exits(0);
     assert_eq!(standby.sql("SELECT outcome FROM pglock.runs"), "ran");
+}
+
+#[test]
+fn a_long_backup_runs_on_through_a_restart() {
+    let server = Server::with_record();
+    let backup = server
+        .with("NAME", "job")
+        .start(&recipe(&server, "./offsite.sh"));
+    server.await_file("job.in");
+    server.control("restart");
+    backup.await_stderr(" again");
+    server.open("job");
+    backup.finish().exits(0);
+    server.ok("pglock --status offsite");
+}
+
+#[test]
+#[ignore = "needs curl and Python"]
+fn only_the_host_whose_job_succeeded_pings() {
+    let server = Server::with_record();
+    let port = free_port();
+    let monitor = server.start(&format!(
+        "/usr/bin/python3 -m http.server -b 127.0.0.1 {port}"
+    ));
+    until("the monitor", || {
+        std::net::TcpStream::connect(("127.0.0.1", port)).is_ok()
+    });
+    let line = recipe(&server, "./billing.sh");
+    let host = server
+        .with("NAME", "job")
+        .with("PING_URL", format!("http://127.0.0.1:{port}/alive"));
+    server.open("job");
+    for status in [3, 0] {
+        server.sql("TRUNCATE pglock.runs");
+        for _ in 0..2 {
+            host.with("STATUS", status)
+                .run(&line)
+                .exits(status)
+                .is_silent();
+        }
+        assert_eq!(
+            monitor.stderr().matches("GET /alive").count(),
+            usize::from(status == 0)
+        );
+    }
+}
+
+#[test]
+fn a_job_is_held_back_until_the_hold_is_evicted() {
+    let server = Server::with_record();
+    let [hold, job] = ["sleep 4h", "./report.sh"].map(|text| recipe(&server, text));
+    let hold = server.start(&hold);
+    until("the message", || {
+        server.ok("pglock --list report").contains("held back")
+    });
+    server.open("job");
+    server
+        .with("NAME", "job")
+        .run(&job)
+        .exits(1)
+        .says("held by pglock sleep@");
+    server.ok("pglock --evict report");
+    hold.finish().exits(75);
+    server.with("NAME", "job").run(&job).exits(0);
+    assert_eq!(server.sql("SELECT count(*) FROM pglock.runs"), "1");
+}
+
+#[test]
+#[ignore = "needs jq"]
+fn the_last_success_is_a_metric() {
+    let server = Server::with_record();
+    server.run("pglock report true; pglock report false; pglock never false");
+    server.sql("UPDATE pglock.runs SET started = to_timestamp(1700000000) WHERE status = 0");
+    let metrics = server
+        .with("TZ", "Asia/Tokyo")
+        .ok(&recipe(&server, "pglock_last_success"));
+    assert_eq!(
+        metrics,
+        r#"pglock_last_success_seconds{key="report"} 1700000000"#
+    );
+}
+
+#[test]
+#[ignore = "needs faketime and tzdata"]
+fn a_cron_jobs_second_pod_reruns_a_failure_and_its_third_does_nothing() {
+    let server = Server::with_record();
+    let list = line_with(&server, "./rollup.sh")
+        .split(['[', ']'])
+        .nth(1)
+        .unwrap();
+    let zone = line_with(&server, "timeZone:")
+        .split(' ')
+        .next_back()
+        .unwrap();
+    assert!(line_with(&server, "name: TZ").contains(zone));
+    for (name, status) in [("fails", 3), ("succeeds", 0), ("skips", 0)] {
+        server.open(name);
+        let pod = server
+            .with("NAME", name)
+            .with("STATUS", status)
+            .with("TZ", zone);
+        pod.run(&format!(
+            "DONT_FAKE_MONOTONIC=1 faketime '2027-06-01 02:00' {}",
+            list.replace(", ", " ")
+        ))
+        .exits(status);
+    }
+    assert_eq!(server.turns(), "fails succeeds");
+    assert_eq!(
+        server.sql("SELECT DISTINCT once FROM pglock.runs"),
+        "2027-06-01/P1D"
+    );
+}
+
+#[test]
+fn a_backup_runs_only_on_the_primary() {
+    let primary = Server::with_record();
+    let standby = primary.standby();
+    for (member, turns) in [(&standby, ""), (&primary, "job")] {
+        let line = line_with(member, "./basebackup.sh").trim_start_matches(['0', '1', '*', ' ']);
+        member.open("job");
+        member.with("NAME", "job").run(line).exits(0).is_silent();
+        assert_eq!(member.turns(), turns);
+    }
 }

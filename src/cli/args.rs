@@ -22,7 +22,7 @@ pglock [OPTIONS] KEY [--] COMMAND [ARG]...
        pglock [OPTIONS] --hold KEY;  pglock -u KEY
        pglock --list [KEY] [--all] [--json]
        pglock [OPTIONS] --check KEY;  pglock [-w DUR] --evict KEY
-       pglock --init;  pglock --history [KEY] [--json]";
+       pglock --init;  pglock --status|--history [KEY] [--json]";
 
 const EXAMPLES: &str = "\
 Examples:
@@ -93,7 +93,7 @@ pub struct Args {
     /// Stop the job after DUR and exit 124
     #[arg(long, value_name = "DUR", value_parser = duration::parse, help_heading = COMMON)]
     pub max_runtime: Option<Duration>,
-    /// Stop the whole job with SIG, also on a TERM
+    /// Stop the whole job with SIG, also on TERM or INT
     #[arg(long, value_name = "SIG", value_parser = signal, help_heading = COMMON)]
     pub signal: Option<i32>,
     /// Run once in each DUR, on any host (needs --init)
@@ -108,6 +108,9 @@ pub struct Args {
     /// Show who holds and who waits in this database
     #[arg(long, help_heading = COMMON)]
     pub list: bool,
+    /// Show whether each job is well (needs --init)
+    #[arg(long, help_heading = COMMON)]
+    pub status: bool,
     /// Show past runs (needs --init)
     #[arg(long, help_heading = COMMON)]
     pub history: bool,
@@ -199,7 +202,7 @@ pub struct Args {
     /// Make --list cover every database
     #[arg(long, help_heading = MODES)]
     pub all: bool,
-    /// Make --list or --history print JSON
+    /// Make --list, --status or --history print JSON
     #[arg(long, help_heading = MODES)]
     pub json: bool,
     /// Exit 0 if -n would get KEY, without taking it
@@ -266,7 +269,10 @@ fn id(text: &str) -> Result<String, String> {
         id if is_unexpanded(id) => {
             Err("it looks like a variable or a template that was not expanded".into())
         }
-        id if period::may_be_id(id) => Err("IDs of this form are those of --once-per".into()),
+        id if period::may_be_id(id) => match period::check_named(id) {
+            Ok(()) => Ok(id.to_owned()),
+            Err(error) => Err(error.to_string()),
+        },
         id => Ok(id.to_owned()),
     }
 }

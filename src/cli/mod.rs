@@ -21,8 +21,9 @@ use nix::unistd::Pid;
 use crate::key::set::Sharing;
 use crate::key::spec::KeySpec;
 use crate::lease::Lease;
-use crate::options::{JobOptions, LockOptions, Once};
+use crate::options::{JobOptions, LockOptions, Once, Scheduled};
 use crate::pg::Flags;
+use crate::record::period::Period;
 use crate::report::Verbosity;
 use crate::time::{Moment, WaitPolicy};
 use args::Args;
@@ -51,6 +52,10 @@ pub enum Mode {
         all: bool,
     },
     History {
+        key: Option<KeySpec>,
+        json: bool,
+    },
+    Status {
         key: Option<KeySpec>,
         json: bool,
     },
@@ -170,6 +175,11 @@ fn mode(args: Args, definition: clap::Command) -> Result<Mode> {
             key,
             json: args.json,
         });
+    } else if args.status {
+        return Ok(Mode::Status {
+            key,
+            json: args.json,
+        });
     } else if args.init {
         return Ok(Mode::Init);
     } else if args.print_schema {
@@ -233,15 +243,24 @@ fn lock_options(args: &Args, key: KeySpec) -> Result<LockOptions> {
             .is_none_or(|message| message.len() <= MAX_MESSAGE),
         "a message can be at most {MAX_MESSAGE} bytes long"
     );
-    let id = match args.once_per {
-        Some(period) => Some(period.current_id()?),
-        None => args.once.clone(),
+    let period = args.once_per.map(Period::current).transpose()?;
+    let begins_in = period.as_ref().map_or(Duration::ZERO, |it| it.begins_in);
+    let once = match (period, &args.once) {
+        (Some(period), _) => Some(Once {
+            id: period.id,
+            schedule: Some(Scheduled {
+                begins_at: Moment::after(begins_in),
+                previous_id: period.previous_id,
+            }),
+            retry: args.retry,
+        }),
+        (None, Some(id)) => Some(Once {
+            id: id.clone(),
+            schedule: None,
+            retry: args.retry,
+        }),
+        (None, None) => None,
     };
-    let once = id.map(|id| Once {
-        id,
-        is_period: args.once_per.is_some(),
-        retry: args.retry,
-    });
     Ok(LockOptions {
         keys,
         sharing: match args.slots {
@@ -252,12 +271,14 @@ fn lock_options(args: &Args, key: KeySpec) -> Result<LockOptions> {
         wait: match args.wait {
             _ if args.leader => WaitPolicy::Leader,
             Some(wait) if !wait.is_zero() && !args.nonblock => {
-                WaitPolicy::Until(Moment::after(wait))
+                WaitPolicy::Until(Moment::after(begins_in + wait))
             }
             None if !args.nonblock && args.once_per.is_none() => WaitPolicy::Forever,
             _ => WaitPolicy::NoWait,
         },
-        connect_until: args.connect_wait.map(Moment::after),
+        connect_until: args
+            .connect_wait
+            .map(|wait| Moment::after(begins_in + wait)),
         busy_status: args.conflict_exit_code.map(|status| status as u8),
         lock_delay: args.lock_delay.unwrap_or_default(),
         no_record: args.no_record,

@@ -109,6 +109,7 @@ fn is_commandless(option: &OsStr) -> bool {
         "--check",
         "--print-key",
         "--history",
+        "--status",
         "--evict",
     ]
     .iter()

@@ -5,10 +5,11 @@ use clap::ArgMatches;
 use clap::parser::ValueSource;
 
 /// Each mode, with the options that mean something beside it.
-const MODES: [(&str, &[&str]); 10] = [
+const MODES: [(&str, &[&str]); 11] = [
     ("init", &[]),
     ("print_schema", &[]),
     ("history", &["key", "json"]),
+    ("status", &["key", "json"]),
     ("evict", &["key", "wait"]),
     ("unlock", &["key", "pid"]),
     ("list", &["key", "json", "all"]),
@@ -42,7 +43,11 @@ const FOR_ANY_MODE: [&str; 9] = [
 /// Each option, with those of which it needs one.
 const NEEDS: [(&str, &[&str], &str); 4] = [
     ("retry", &["once", "once_per"], "--once or --once-per"),
-    ("json", &["list", "history"], "--list or --history"),
+    (
+        "json",
+        &["list", "status", "history"],
+        "--list, --status or --history",
+    ),
     ("all", &["list"], "--list"),
     ("pid", &["hold", "unlock"], "--hold or -u"),
 ];

@@ -1,15 +1,20 @@
-//! `--init` and `--history`.
+//! `--init`, `--history` and `--status`.
 
 use std::process::ExitStatus;
+use std::time::Duration;
 
 use super::inspect::ask;
 use super::print::finish_printing;
 use super::status::{self, Fatal};
 use crate::cli::ConnectionOptions;
+use crate::duration::brief;
 use crate::key::spec::KeySpec;
-use crate::record::history;
+use crate::lease::LONGEST_TTL;
+use crate::record::history::{self, Selection};
 use crate::record::init::{self, Setup};
-use crate::record::output::History;
+use crate::record::output::{Printed, Printout};
+use crate::record::row::PastRun;
+use crate::record::status::KeyStatus;
 use crate::report;
 use crate::sys::SingleThreaded;
 
@@ -24,6 +29,7 @@ pub fn init(
         old_owner,
         owner,
         is_superusers,
+        age,
     } = ask(connection, single_threaded, init::init)?;
     let what = match old_owner {
         None => format!(
@@ -40,7 +46,16 @@ pub fn init(
     } else {
         ", so a superuser's runs will not be recorded until a superuser runs --init"
     };
-    report::warn(format_args!("{what}; it belongs to {owner}{limit}"));
+    let delay = if age < LONGEST_TTL {
+        format!(
+            "; --survive DUR will still delay its starts until twice DUR after the record was made, \
+             which was {} ago",
+            brief(Duration::from_secs(age.as_secs()))
+        )
+    } else {
+        String::new()
+    };
+    report::warn(format_args!("{what}; it belongs to {owner}{limit}{delay}"));
     Ok(status::code(0))
 }
 
@@ -52,13 +67,56 @@ pub fn history(
 ) -> Result<ExitStatus, Fatal> {
     let limit = (!json).then_some(ROWS_IN_TABLE);
     let (runs, location) = ask(connection, single_threaded, |dial| {
-        let mut runs = History::new();
-        let location = history::history(dial, key.clone(), limit, &mut |run| runs.add(&run))?;
+        let mut runs = Printout::new();
+        let selection = Selection::History { limit };
+        let location = history::read(dial, key.clone(), selection, &mut |run| runs.add(&run))?;
         Ok((runs, location))
     })?;
-    if runs.is_empty && !json {
+    print(runs, key.as_ref(), json, &location)
+}
+
+/// With a key, it is a health check.
+pub fn health(
+    key: Option<KeySpec>,
+    json: bool,
+    connection: &ConnectionOptions,
+    single_threaded: SingleThreaded,
+) -> Result<ExitStatus, Fatal> {
+    let (statuses, is_healthy, location) = ask(connection, single_threaded, |dial| {
+        let (mut statuses, mut is_healthy) = (Printout::new(), false);
+        let mut judge = |runs: &[PastRun]| {
+            if let Some(status) = KeyStatus::of(runs) {
+                is_healthy = status.is_healthy();
+                statuses.add(&status);
+            }
+        };
+        let mut of_one_key: Vec<PastRun> = Vec::new();
+        let location = history::read(dial, key.clone(), Selection::Status, &mut |run| {
+            if of_one_key.last().is_some_and(|last| last.key != run.key) {
+                judge(&std::mem::take(&mut of_one_key));
+            }
+            of_one_key.push(run);
+        })?;
+        judge(&of_one_key);
+        Ok((statuses, is_healthy, location))
+    })?;
+    let printed = print(statuses, key.as_ref(), json, &location)?;
+    Ok(if key.is_some() && !is_healthy {
+        status::code(1)
+    } else {
+        printed
+    })
+}
+
+fn print(
+    printout: Printout<impl Printed>,
+    key: Option<&KeySpec>,
+    json: bool,
+    location: &str,
+) -> Result<ExitStatus, Fatal> {
+    if printout.is_empty && !json {
         let of_key = key.map(|key| format!(" of {key}")).unwrap_or_default();
         report::warn(format_args!("no run{of_key} is recorded in {location}"));
     }
-    finish_printing(runs.print(json))
+    finish_printing(printout.print(json))
 }

@@ -12,10 +12,11 @@ use nix::unistd::Pid;
 use super::status::{self, Fatal};
 use crate::cli::{ConnectionOptions, RunOptions, WorkOptions};
 use crate::db::redial::Login;
-use crate::job::NO_UNIX_SOCKET;
+use crate::job::{NO_UNIX_SOCKET, missing};
 use crate::key::spec::KeySpec;
 use crate::list::identity::{self, Keepalive};
 use crate::options::LockOptions;
+use crate::outcome::Outcome;
 use crate::pg::Settings;
 use crate::report::log::RunLog;
 use crate::report::{self, Verbosity};
@@ -38,12 +39,30 @@ pub fn run(
         key: options.lock.keys[0].clone(),
         database: None,
     });
-    let result = plan(options, connection, &mut log, &single_threaded)
-        .and_then(|plan| Ok(supervisor::run(&plan, single_threaded)?));
+    let result = plan(options, connection, &mut log, &single_threaded).and_then(|plan| {
+        prepare_for_period(&plan)?;
+        Ok(supervisor::run(&plan, single_threaded)?)
+    });
     if let (Err(fatal), Some(log)) = (&result, log) {
         log.append(log.entry(), fatal.outcome, status::of(fatal.outcome, busy));
     }
     result
+}
+
+/// Under `--once-per`, other hosts skip the period as soon as our row is written. So a host that
+/// cannot start the command must find that out first.
+fn prepare_for_period(plan: &Plan) -> Result<(), Fatal> {
+    let once = plan.request.options.once.as_ref();
+    if let Some(schedule) = once.and_then(|once| once.schedule.as_ref())
+        && let Work::Command(command) = &plan.work
+    {
+        std::thread::sleep(schedule.begins_at.remaining());
+        if let Err(error) = missing::foresee(&command.argv[0]) {
+            let (failure, message) = command.explain(&error);
+            return Err(Fatal::new(Outcome::Failed(failure), message));
+        }
+    }
+    Ok(())
 }
 
 fn plan(

@@ -1,24 +1,42 @@
-//! What is missing when exec says "No such file or directory" of a program that exists.
+//! Why a command cannot be started.
 
 use std::env;
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
 
 /// The kernel reads no more of a `#!` line.
 const LONGEST_LINE: u64 = 256;
 
-/// `None` if it is the program itself.
+/// The error that exec would give, as far as that can be told without it.
+pub fn foresee(program: &OsStr) -> io::Result<()> {
+    // Without a PATH, exec has a list of its own.
+    let Some(files) = candidates(program) else {
+        return Ok(());
+    };
+    let can_run = |file: &&PathBuf| file.is_file() && access(*file, AccessFlags::X_OK).is_ok();
+    let Some(file) = files.iter().find(can_run) else {
+        return Err(if files.is_empty() {
+            Errno::ENOENT
+        } else {
+            Errno::EACCES
+        }
+        .into());
+    };
+    match start_of(file).as_deref().and_then(interpreter) {
+        Some(interpreter) if !Path::new(interpreter).exists() => Err(Errno::ENOENT.into()),
+        _ => Ok(()),
+    }
+}
+
+/// What is missing when exec says "No such file or directory". `None` if it is the program itself.
 pub fn cause(program: &OsStr) -> Option<String> {
-    let mut start = Vec::new();
-    File::open(find(program)?)
-        .ok()?
-        .take(LONGEST_LINE)
-        .read_to_end(&mut start)
-        .ok()?;
-    let start = String::from_utf8_lossy(&start);
-    let Some(line) = start.strip_prefix("#!") else {
+    let start = start_of(candidates(program)?.first()?)?;
+    let Some(interpreter) = interpreter(&start) else {
         return Some(
             if start.starts_with("\x7fELF") {
                 "it exists, but its dynamic loader does not; is it built for another C library?"
@@ -28,10 +46,6 @@ pub fn cause(program: &OsStr) -> Option<String> {
             .into(),
         );
     };
-    let interpreter = line
-        .trim_start_matches([' ', '\t'])
-        .split([' ', '\t', '\n'])
-        .next()?;
     Some(if interpreter.ends_with('\r') {
         "its #! line ends in a carriage return; save it with LF line endings, not CRLF".into()
     } else if Path::new(interpreter).exists() {
@@ -41,12 +55,32 @@ pub fn cause(program: &OsStr) -> Option<String> {
     })
 }
 
-fn find(program: &OsStr) -> Option<PathBuf> {
-    if program.as_encoded_bytes().contains(&b'/') {
-        return Some(program.into());
-    }
-    let directories = env::var_os("PATH")?;
-    env::split_paths(&directories)
-        .map(|it| it.join(program))
-        .find(|file| file.is_file())
+/// The files of that name, in the order in which exec tries them.
+fn candidates(program: &OsStr) -> Option<Vec<PathBuf>> {
+    let mut files: Vec<PathBuf> = if program.as_encoded_bytes().contains(&b'/') {
+        vec![program.into()]
+    } else {
+        env::split_paths(&env::var_os("PATH")?)
+            .map(|it| it.join(program))
+            .collect()
+    };
+    files.retain(|file| file.exists());
+    Some(files)
+}
+
+fn start_of(file: &Path) -> Option<String> {
+    let mut start = Vec::new();
+    File::open(file)
+        .ok()?
+        .take(LONGEST_LINE)
+        .read_to_end(&mut start)
+        .ok()?;
+    Some(String::from_utf8_lossy(&start).into_owned())
+}
+
+fn interpreter(start: &str) -> Option<&str> {
+    let line = start.strip_prefix("#!")?.trim_start_matches([' ', '\t']);
+    line.split([' ', '\t', '\n'])
+        .next()
+        .filter(|word| !word.is_empty())
 }

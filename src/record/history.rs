@@ -1,10 +1,11 @@
-//! Reading whole rows, for `--history` and `--once`.
+//! Reading whole rows, for `--history`, `--status` and `--once`.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use super::errors::explain;
 use super::fragments::{REMAINING_WAIT, SETTINGS, STARTED, encoded_literal, literals};
+use super::period::ID_PATTERN;
 use super::row::PastRun;
 use super::trust::{Record, require};
 use crate::db::backend::Backend;
@@ -26,6 +27,7 @@ fn select(rows: &str) -> String {
     format!(
         "SELECT run, key, name, once, mode, slot, host, pid, program, role, status, {STARTED} AS since,
              date_part('epoch', ended) - date_part('epoch', started) AS ran,
+             date_part('epoch', now()) - date_part('epoch', started) AS age,
              CASE WHEN ended IS NOT NULL THEN outcome
                   WHEN waited_out THEN 'lost'
                   ELSE 'running' END AS outcome
@@ -38,7 +40,12 @@ fn past_run(row: &Row) -> PastRun {
     let ran = row
         .optional("ran")
         .filter(|seconds: &f64| seconds.is_finite());
+    let age = row
+        .optional("age")
+        .and_then(|age| Duration::try_from_secs_f64(age).ok());
     PastRun {
+        run: row.optional("run").unwrap_or_default(),
+        age: age.unwrap_or_default(),
         key: row.optional("key").unwrap_or_default(),
         name: row.optional("name"),
         once: row.optional("once"),
@@ -72,17 +79,71 @@ impl Record {
     }
 }
 
-/// Passes on a key's runs, the newest first. With no key, each key's last run and last success.
-/// `on_run` must not block, since the cursor holds a snapshot. Returns the database and host.
-pub fn history(
+/// Which runs to read.
+#[derive(Clone, Copy)]
+pub enum Selection {
+    /// A key's runs, the newest first. With no key, each key's last run and last success.
+    History { limit: Option<u32> },
+    /// For each key, the runs that `status` judges it by.
+    Status,
+}
+
+impl Selection {
+    fn option(self) -> &'static str {
+        match self {
+            Self::History { .. } => "--history",
+            Self::Status => "--status",
+        }
+    }
+
+    /// What follows `FROM`. A key's rows come together, the newest first.
+    fn rows(self, only: Option<Key>) -> String {
+        let mut runs = format!("pglock.runs WHERE tag IS DISTINCT FROM '{REMAINING_WAIT}'");
+        if let Some(key) = only {
+            runs += &format!(" AND key = '{key}'");
+        }
+        let last_runs = match (self, only) {
+            (Self::History { limit }, Some(_)) => {
+                let limit = limit.map_or("ALL".into(), |limit| limit.to_string());
+                return format!("{runs} ORDER BY started DESC LIMIT {limit}");
+            }
+            (Self::History { .. }, None) => "newest_first".to_owned(),
+            (Self::Status, _) => {
+                // Any other run that did not start has left the job to the next caller.
+                runs += " AND (outcome IS DISTINCT FROM 'error' OR status IN (126, 127))";
+                let period = format!("CASE WHEN once ~ '{ID_PATTERN}' THEN once END");
+                format!(
+                    "(PARTITION BY key, split_part({period}, '/', 2)
+                      ORDER BY {period} COLLATE \"C\" DESC, started DESC)"
+                )
+            }
+        };
+        format!(
+            "(SELECT *,
+                  max(name) OVER whole_key AS key_name,
+                  row_number() OVER {last_runs} AS place,
+                  count(*) FILTER (WHERE outcome = 'ran' AND status = 0) OVER newest_first AS successes
+              FROM {runs}
+              WINDOW newest_first AS (PARTITION BY key ORDER BY started DESC ROWS UNBOUNDED PRECEDING),
+                  whole_key AS (PARTITION BY key ORDER BY started DESC
+                      ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)) runs
+             WHERE place = 1 OR outcome = 'ran' AND status = 0 AND successes = 1
+             ORDER BY key_name, key, started DESC"
+        )
+    }
+}
+
+/// Passes the runs on. `on_run` must not block, since the cursor holds a snapshot. Returns the
+/// database and host.
+pub fn read(
     dial: Dial<'_>,
     only: Option<KeySpec>,
-    limit: Option<u32>,
+    selection: Selection,
     on_run: &mut dyn FnMut(PastRun),
 ) -> Result<String, DbError> {
     let (mut backend, keys) = startup::connect_resolving(dial, LISTING_TTL, only.as_slice())?;
     backend.timeout = Some(HISTORY_TIMEOUT);
-    read_history(&mut backend, keys.first().copied(), limit, on_run).map_err(|error| {
+    read_rows(&mut backend, keys.first().copied(), selection, on_run).map_err(|error| {
         if error.is_rejection {
             error.reworded(format_args!("cannot use the record: {}", explain(&error)))
         } else {
@@ -92,54 +153,32 @@ pub fn history(
     Ok(backend.location().to_owned())
 }
 
-fn read_history(
+fn read_rows(
     backend: &mut Backend,
     only: Option<Key>,
-    limit: Option<u32>,
+    selection: Selection,
     on_run: &mut dyn FnMut(PastRun),
 ) -> Result<(), DbError> {
     require(
         Record::open(backend, HISTORY_TIMEOUT)?,
-        "--history",
+        selection.option(),
         backend,
     )?;
-    let runs = format!("pglock.runs WHERE tag IS DISTINCT FROM '{REMAINING_WAIT}'");
-    let rows = match only {
-        Some(key) => {
-            let limit = limit.map_or("ALL".into(), |limit| limit.to_string());
-            format!("{runs} AND key = '{key}' ORDER BY started DESC LIMIT {limit}")
-        }
-        None => format!(
-            "(SELECT *,
-                  max(name) OVER whole_key AS key_name,
-                  row_number() OVER newest_first AS place,
-                  count(*) FILTER (WHERE outcome = 'ran' AND status = 0) OVER newest_first AS successes
-              FROM {runs}
-              WINDOW newest_first AS (PARTITION BY key ORDER BY started DESC ROWS UNBOUNDED PRECEDING),
-                  whole_key AS (PARTITION BY key ORDER BY started DESC
-                      ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)) runs
-             WHERE place = 1 OR outcome = 'ran' AND status = 0 AND successes = 1
-             ORDER BY key_name, key, started DESC"
-        ),
-    };
     let declare = format!(
         "SET LOCAL row_security = off; SET LOCAL lock_timeout = '30s';
          DECLARE history NO SCROLL CURSOR FOR {}",
-        select(&rows)
+        select(&selection.rows(only))
     );
     backend.keep(&declare)?;
-    // Read after the cursor's snapshot, so that a run that is missing here has ended or is lost.
+    // Read after the cursor's snapshot, so that a run that is missing here has ended or is cut off.
     let holders = Holders::read(backend)?;
 
     loop {
         let answer = backend.query(&format!("FETCH {ROWS_AT_A_TIME} FROM history"))?;
-        let mut runs = Vec::new();
-        for row in answer.rows_with("since") {
-            runs.push((row.get::<RunId>("run")?, past_run(row)));
-        }
-        mark_lost(backend, &holders, &mut runs)?;
+        let mut runs: Vec<PastRun> = answer.rows_with("since").map(past_run).collect();
+        mark_unconfirmed(backend, &holders, &mut runs)?;
         let is_last = runs.len() < ROWS_AT_A_TIME;
-        for (_, run) in runs {
+        for run in runs {
             on_run(run);
         }
         if is_last {
@@ -148,17 +187,18 @@ fn read_history(
     }
 }
 
-/// The row of a host that has died stays unfinished until somebody waits it out.
-fn mark_lost(
+/// A run whose pglock does not have the key may be riding out an outage. It is lost only once
+/// somebody has waited its lease out.
+fn mark_unconfirmed(
     backend: &mut Backend,
     holders: &Holders,
-    runs: &mut [(RunId, PastRun)],
+    runs: &mut [PastRun],
 ) -> Result<(), DbError> {
-    let is_gone = |id: RunId, run: &PastRun| run.outcome == "running" && !holders.has(id, run);
+    let is_gone = |run: &PastRun| run.outcome == "running" && !holders.has(run);
     let gone: Vec<RunId> = runs
         .iter()
-        .filter(|(id, run)| is_gone(*id, run))
-        .map(|(id, _)| *id)
+        .filter(|run| is_gone(run))
+        .map(|run| run.run)
         .collect();
     if gone.is_empty() {
         return Ok(());
@@ -172,9 +212,9 @@ fn mark_lost(
         .rows_with("run")
         .filter_map(|row| row.optional("run"))
         .collect();
-    for (id, run) in runs {
-        if is_gone(*id, run) && !ended_since.contains(id) {
-            run.outcome = "lost".into();
+    for run in runs {
+        if is_gone(run) && !ended_since.contains(&run.run) {
+            run.outcome = "unconfirmed".into();
         }
     }
     Ok(())
@@ -203,7 +243,7 @@ impl Holders {
     }
 
     /// Whether the run's pglock may be among them.
-    fn has(&self, id: RunId, run: &PastRun) -> bool {
+    fn has(&self, run: &PastRun) -> bool {
         let Some(names) = &self.0 else {
             return true;
         };
@@ -212,8 +252,9 @@ impl Holders {
             .into_iter()
             .flatten()
             .any(|name| match name {
-                Some(name) => Identity::parse(name)
-                    .is_some_and(|who| who.is_of_run(&id.mark(), run.host.as_deref(), run.pid)),
+                Some(name) => Identity::parse(name).is_some_and(|who| {
+                    who.is_of_run(&run.run.mark(), run.host.as_deref(), run.pid)
+                }),
                 None => true,
             })
     }

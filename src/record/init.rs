@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use postgres::error::SqlState;
 
+use super::fragments::AGE;
 use super::trust::{Record, require};
 use crate::db::startup;
 use crate::list::inspect::LISTING_TTL;
@@ -20,6 +21,8 @@ pub struct Setup {
     pub old_owner: Option<String>,
     pub owner: String,
     pub is_superusers: bool,
+    /// How long ago the record was made.
+    pub age: Duration,
 }
 
 pub fn init(dial: Dial<'_>) -> Result<Setup, DbError> {
@@ -42,10 +45,14 @@ pub fn init(dial: Dial<'_>) -> Result<Setup, DbError> {
         let answer = backend.write(&sql, "local", TIMEOUT)?;
         // Somebody else's record is left as it is, and may not work.
         require(Record::open(&mut backend, TIMEOUT)?, "--init", &backend)?;
-        backend.guarded("SELECT FROM pglock.runs LIMIT 0", TIMEOUT)?;
-        Ok::<_, DbError>(answer)
+        let sql = format!("SELECT FROM pglock.runs LIMIT 0; {AGE} FROM pglock.format_1");
+        let age = backend.guarded(&sql, TIMEOUT)?.optional("age");
+        Ok::<_, DbError>((
+            answer,
+            age.and_then(|age| Duration::try_from_secs_f64(age).ok()),
+        ))
     };
-    let answer = set_up().map_err(|error| {
+    let (answer, age) = set_up().map_err(|error| {
         let advice = if error.is(&SqlState::INSUFFICIENT_PRIVILEGE) {
             "; run --init as a superuser, or first GRANT the owners of the database and of any record TO this role"
         } else {
@@ -59,5 +66,6 @@ pub fn init(dial: Dial<'_>) -> Result<Setup, DbError> {
         old_owner: answer.optional("old_owner"),
         owner: answer.get("owner")?,
         is_superusers: answer.is_true("owner_is_superuser"),
+        age: age.unwrap_or_default(),
     })
 }

@@ -14,4 +14,5 @@ pub mod output;
 pub mod own;
 pub mod period;
 pub mod row;
+pub mod status;
 pub mod trust;

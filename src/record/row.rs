@@ -57,8 +57,13 @@ pub struct Ending {
 }
 
 /// A row, as `--history` and `--once` read it. The fields are documented, and scripts rely on them.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PastRun {
+    #[serde(skip)]
+    pub run: RunId,
+    /// How long ago it started, by the server's clock.
+    #[serde(skip)]
+    pub age: Duration,
     pub key: String,
     pub name: Option<String>,
     pub once: Option<String>,
@@ -71,7 +76,7 @@ pub struct PastRun {
     /// In RFC 3339 and UTC.
     pub started: String,
     pub ran_seconds: Option<f64>,
-    /// Also `running`.
+    /// Also `running`, or `unconfirmed` for a run with no end whose pglock does not have the key.
     pub outcome: String,
     pub status: Option<i32>,
 }
@@ -79,6 +84,18 @@ pub struct PastRun {
 impl PastRun {
     pub fn has_succeeded(&self) -> bool {
         self.outcome == "ran" && self.status == Some(0)
+    }
+
+    /// Whether the command ended by itself, and not with 0.
+    pub fn has_failed(&self) -> bool {
+        self.outcome == "ran" && self.status.is_some_and(|status| status != 0)
+    }
+
+    /// Whether this client is the run's pglock.
+    pub fn is_held_by(&self, client: &Entry) -> bool {
+        client
+            .identity()
+            .is_some_and(|who| who.is_of_run(&self.run.mark(), self.host.as_deref(), self.pid))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The wording of each notice, and when it is shown.
 
+use std::io::{IsTerminal, stderr};
 use std::os::unix::process::ExitStatusExt;
 
 use super::Verbosity;
@@ -8,6 +9,7 @@ use super::subject::{JobKind, Subject};
 use crate::duration::brief;
 use crate::lease::Lease;
 use crate::notice::{Delay, Doubt, Notice};
+use crate::options::Once;
 use crate::outcome::{LossReason, shell_status};
 use crate::pg::ConnectNotice;
 use crate::record::row::PastRun;
@@ -49,8 +51,25 @@ pub fn show_connecting(notice: ConnectNotice) {
 }
 
 fn level(subject: &Subject, notice: &Notice) -> Level {
-    let is_periodic = subject.once.as_ref().is_some_and(|once| once.is_period);
+    let is_periodic = subject.once.as_ref().is_some_and(Once::is_periodic);
     match notice {
+        // cron would mail these from every host.
+        Notice::AlreadyDone(_)
+        | Notice::AlreadyFailed(_)
+        | Notice::Delaying(_, Delay::Unfinished(_))
+            if is_periodic =>
+        {
+            if stderr().is_terminal() {
+                Level::Warning
+            } else {
+                Level::Step
+            }
+        }
+        Notice::Locked if retried_period(subject).is_some() && stderr().is_terminal() => {
+            Level::Warning
+        }
+        Notice::FoundLost(_) if is_periodic => Level::Error,
+
         Notice::Error(_)
         | Notice::NoAnswerInTime
         | Notice::FollowedProcessEnded
@@ -75,6 +94,7 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
         | Notice::Queued { .. }
         | Notice::FewConnectionsLeft
         | Notice::Delaying(_, Delay::Requested | Delay::SilentHolder | Delay::Survive)
+        | Notice::FoundLost(_)
         | Notice::GivingBack
         | Notice::Locked
         | Notice::CommandEnded(_)
@@ -91,7 +111,6 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
         {
             Level::Step
         }
-        Notice::AlreadyDone(_) if is_periodic => Level::Step,
         Notice::Resumed {
             is_stopping: true, ..
         }
@@ -150,11 +169,20 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
                 reason_for(delay)
             )
         }
+        Notice::FoundLost(run) => format!(
+            "a run of {lock} is lost: {}, recorded no end, and its host has not come back",
+            run.description
+        ),
         Notice::AlreadyDone(run) => format!(
-            "skipping the command: {lock} has a run with ID {}, started {} on {}",
+            "skipping the command: {lock} has a run with ID {}, started {} on {}, which {}",
             run.once.as_deref().unwrap_or_default(),
             run.started,
-            run.host.as_deref().unwrap_or("?")
+            run.host.as_deref().unwrap_or("?"),
+            if run.has_succeeded() {
+                "succeeded"
+            } else {
+                "is still running"
+            }
         ),
         Notice::AlreadyFailed(run) => already_failed(&lock, run),
         Notice::GivingBack => format!("giving {lock} back to a holder that lost its connection"),
@@ -170,7 +198,13 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
             format!("lost {lock} before the job began: {}; {next}", why(reason))
         }
 
-        Notice::Locked => format!("locked {lock}"),
+        Notice::Locked => match retried_period(subject) {
+            Some((id, previous)) => format!(
+                "locked {lock}, and running the period {id}; to rerun an earlier one that failed, \
+                 name it in place of --once-per, as in --retry --once {previous}"
+            ),
+            None => format!("locked {lock}"),
+        },
         Notice::CommandEnded(status) => match status.signal() {
             Some(number) => format!("{} ended by {}", subject.program, sys::signal_name(number)),
             None => format!(
@@ -265,6 +299,12 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
             brief(lease.ttl)
         ),
     }
+}
+
+/// Under `--once-per` with `--retry`: the period's ID, and that of the one before.
+fn retried_period(subject: &Subject) -> Option<(&str, &str)> {
+    let once = subject.once.as_ref().filter(|once| once.retry)?;
+    Some((&once.id, &once.schedule.as_ref()?.previous_id))
 }
 
 fn connecting(notice: &ConnectNotice) -> String {

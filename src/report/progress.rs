@@ -57,7 +57,7 @@ impl ProgressLine {
         match super::verbosity() {
             Verbosity::Quiet => None,
             _ if is_watched() => Some(self.began + SECOND),
-            Verbosity::Normal if !subject.busy_is_news => None,
+            Verbosity::Normal if !subject.busy_is_news || subject.waits_in_silence => None,
             _ => Some(self.began + 2 * SECOND),
         }
     }

@@ -2,6 +2,7 @@
 
 use crate::lease::Lease;
 use crate::options::{LockOptions, Once};
+use crate::time::WaitPolicy;
 
 pub struct Subject {
     /// KEY as it was typed.
@@ -15,6 +16,8 @@ pub struct Subject {
     /// `-E 0` says that a busy lock is no news, and cron mails any output.
     pub busy_is_news: bool,
     pub once: Option<Once>,
+    /// Whether it is a cron job, which waits only for other hosts to decide who runs it.
+    pub waits_in_silence: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,6 +37,7 @@ impl Subject {
             job: JobKind::Command,
             busy_is_news: options.busy_status != Some(0),
             once: options.once.clone(),
+            waits_in_silence: options.is_periodic() && options.wait == WaitPolicy::NoWait,
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::env;
-use std::io::ErrorKind;
 use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +13,6 @@ use super::plan::{CommandLine, Plan};
 use super::shutdown_watch::ShutdownWatch;
 use crate::db::redial::Login;
 use crate::job::dead_man_switch::DeadManSwitch;
-use crate::job::missing;
 use crate::job::pause::{Pause, Stopped};
 use crate::job::process::{CommandTree, ProcessGroupPolicy};
 use crate::job::signals::Inherited;
@@ -23,6 +21,7 @@ use crate::job::tree::{Children, StopSignal, Tree};
 use crate::nest::info::LockInfo;
 use crate::outcome::Failure;
 use crate::report::{self, systemd};
+use crate::request::Request;
 use crate::script::follow::{self, Script, Stderr};
 use crate::script::tree::ScriptTree;
 use crate::sessions::evidence::JobEnd;
@@ -76,7 +75,7 @@ pub struct Changes {
 pub fn variables(
     info: &LockInfo,
     tag: Option<String>,
-    pglock: u32,
+    request: &Request,
 ) -> Vec<(&'static str, Variable)> {
     let set = |value: Option<String>| value.map_or(Variable::Unset, Variable::Text);
     let mut variables = vec![
@@ -94,19 +93,22 @@ pub fn variables(
             set(info.token.map(|token| token.to_string())),
         ),
     ];
+    if let Some(once) = &request.options.once {
+        variables.push(("PGLOCK_ONCE", Variable::Text(once.id.clone())));
+    }
     if let Some(tag) = tag {
         let tags = nested_tags(&env::var("PGLOCK_TAG").unwrap_or_default(), &tag);
         variables
             .extend(["PGAPPNAME", "PGLOCK_TAG"].map(|name| (name, Variable::Text(tags.clone()))));
     }
-    if systemd::names("LISTEN_PID", pglock) {
+    if systemd::names("LISTEN_PID", request.pid) {
         // The second is another name for the same process, and is checked only if it is there.
         variables.extend([
             ("LISTEN_PID", Variable::OwnPid),
             ("LISTEN_PIDFDID", Variable::Unset),
         ]);
     }
-    if systemd::names("WATCHDOG_PID", pglock) {
+    if systemd::names("WATCHDOG_PID", request.pid) {
         variables.push(("WATCHDOG_PID", Variable::OwnPid));
     }
     variables
@@ -125,17 +127,8 @@ impl<'a> JobHandle<'a> {
         let job = CommandTree::spawn(&command.argv, variables, group, inherited, switch);
         leave_callers_group(plan.request.options.wait);
         let job = job.map_err(|error| {
-            if error.kind() != ErrorKind::NotFound {
-                return failed(Failure::CannotRun, format!("cannot run {program}: {error}"));
-            }
-            let cause = missing::cause(&command.argv[0]).unwrap_or_else(|| {
-                if command.in_shell {
-                    "-c needs this shell, which does not exist; give the command after --".into()
-                } else {
-                    error.to_string()
-                }
-            });
-            failed(Failure::NotFound, format!("cannot run {program}: {cause}"))
+            let (failure, message) = command.explain(&error);
+            failed(failure, message)
         })?;
         report::step(format_args!("started {program}"));
         Ok(Self::new(Processes::Command(job)))

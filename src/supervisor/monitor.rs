@@ -487,7 +487,7 @@ impl<'a> Monitor<'a> {
             Work::Command(command) => {
                 let database = self.lock.grant().map_or("", |grant| &grant.database);
                 let tag = plan.request.tag(info.keys[0].key, database);
-                let mut variables = job_handle::variables(&info, tag, plan.request.pid);
+                let mut variables = job_handle::variables(&info, tag, &plan.request);
                 if let Some(relay) = &self.notify_relay {
                     variables.push(("NOTIFY_SOCKET", Variable::Text(relay.address.clone())));
                 }

@@ -1,14 +1,16 @@
 //! What the options say about a run.
 
 use std::ffi::OsString;
+use std::io;
 use std::process::ExitStatus;
 use std::sync::Arc;
 
 use super::machine::{self, Policy};
 use crate::db::redial::Login;
+use crate::job::missing;
 use crate::job::tree::StopSignal;
 use crate::options::JobOptions;
-use crate::outcome::{Outcome, shell_status};
+use crate::outcome::{Failure, Outcome, shell_status};
 use crate::record::row::Ending;
 use crate::report::log::{LogEntry, RunLog};
 use crate::report::subject::{JobKind, Subject};
@@ -33,6 +35,24 @@ pub struct CommandLine {
     pub argv: Vec<OsString>,
     /// Whether `argv` is the shell for `-c`.
     pub in_shell: bool,
+}
+
+impl CommandLine {
+    /// What to make of an error from exec.
+    pub fn explain(&self, error: &io::Error) -> (Failure, String) {
+        let program = self.argv[0].display();
+        if error.kind() != io::ErrorKind::NotFound {
+            return (Failure::CannotRun, format!("cannot run {program}: {error}"));
+        }
+        let cause = missing::cause(&self.argv[0]).unwrap_or_else(|| {
+            if self.in_shell {
+                "-c needs this shell, which does not exist; give the command after --".into()
+            } else {
+                error.to_string()
+            }
+        });
+        (Failure::NotFound, format!("cannot run {program}: {cause}"))
+    }
 }
 
 impl Plan {

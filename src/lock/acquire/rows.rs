@@ -10,6 +10,8 @@ use super::error::AcquireError;
 use super::predecessors::Win;
 use super::waiter::Waiter;
 use crate::list::blocker::Blocker;
+use crate::list::entry::State;
+use crate::list::inspect::Whom;
 use crate::notice::Notice;
 use crate::pg::{DbError, DbErrorKind, allow_rejection};
 use crate::record::errors;
@@ -89,6 +91,11 @@ impl Waiter<'_> {
         if win.unfinished.is_empty() {
             return Ok(());
         }
+        for run in &win.unfinished {
+            if !run.run.is_of_same_process(self.worker.request.run) {
+                self.worker.tell(Notice::FoundLost(run.clone()));
+            }
+        }
         let runs: Vec<RunId> = win.unfinished.iter().map(|run| run.run).collect();
         allow_rejection(attempt.server.wait_out(&runs))
     }
@@ -129,12 +136,14 @@ impl Waiter<'_> {
         let skip = |run: &PastRun| Err(AcquireError::AlreadyDone(Box::new(run.clone())));
         match row::precedent(&runs, once.retry) {
             Precedent::Succeeded(run) => skip(run),
-            // The host that ran it has reported the failure.
-            Precedent::Failed(run) if once.is_period => skip(run),
             Precedent::Failed(run) => Err(AcquireError::AlreadyFailed(Box::new(run.clone()))),
-            // Under `--retry` it may be a lost run, which only winning the key tells.
-            Precedent::Running(run) if once.is_period && (!once.retry || is_giving_up) => skip(run),
             Precedent::Running(_) if attempt.held.is_some() => Err(attempt.busy(None)),
+            // Its host may have died, which only holding the key for its lease tells.
+            Precedent::Running(run)
+                if once.is_periodic() && (is_giving_up || has_key(attempt, run)?) =>
+            {
+                skip(run)
+            }
             Precedent::Running(_) | Precedent::None => Ok(()),
         }
     }
@@ -210,4 +219,16 @@ impl Waiter<'_> {
         };
         DbError { kind, ..error }
     }
+}
+
+/// Whether the run's pglock is seen to hold the key, or to be taking it back.
+fn has_key(attempt: &mut Attempt<'_>, run: &PastRun) -> Result<bool, DbError> {
+    let holders = attempt
+        .server
+        .entries(&attempt.keys[..1], Whom::Holders, START_TIME)?;
+    let mut holders = holders
+        .iter()
+        .flatten()
+        .filter(|it| it.state <= State::Reclaiming);
+    Ok(holders.any(|holder| run.is_held_by(holder)))
 }

@@ -1,0 +1,123 @@
+//! `--status` says how each key's job is.
+
+use serde_json::Value;
+
+use crate::support::*;
+
+/// Adds a finished run that started so long ago.
+fn add_run(server: &Server, key: u32, once: &str, age: &str, status: u8) {
+    server.sql(&format!(
+        "INSERT INTO pglock.runs (run, key, mode, lease, once, host, started, ended, outcome, status)
+         VALUES (gen_random_uuid(), {key}, 'exclusive', '1 min', NULLIF('{once}', ''), 'web1',
+                 now() - interval '{age}', now(), 'ran', {status})"
+    ));
+}
+
+/// The state of one key, which the exit status has to agree with.
+#[track_caller]
+fn state(server: &Server, key: u32) -> String {
+    let output = server.run(&format!("pglock --status {key}"));
+    let line = output.stdout.lines().nth(1).unwrap();
+    let state = line.split_whitespace().nth(1).unwrap().to_owned();
+    output.exits(i32::from(state != "ok" && state != "running"));
+    state
+}
+
+#[test]
+fn each_key_has_a_line_with_its_last_run_and_last_success() {
+    let server = Server::with_record();
+    server
+        .run("pglock --status")
+        .exits(0)
+        .says("no run is recorded");
+    server.run("pglock --status 1").exits(1).says("no run of 1");
+    server.run(
+        "pglock 1 true; pglock 2 true; pglock 2 -c 'exit 3'; pglock --max-runtime .1 3 sleep 9",
+    );
+    let _running = server.hold("4", "running");
+    let lost = server.hold("5", "lost");
+    server.revoke(5);
+    lost.finish().exits(75);
+    server.run("pglock 6 ./absent; pglock --hold 7; pglock -u 7");
+    let states = [1, 2, 3, 4, 5, 6, 7].map(|key| state(&server, key));
+    assert_eq!(
+        states,
+        ["ok", "failed", "failed", "running", "lost", "failed", "ok"]
+    );
+
+    assert_eq!(server.ok("pglock --status").lines().count(), 8);
+    let all: Value = serde_json::from_str(&server.ok("pglock --status --json")).unwrap();
+    let failed = &all[1];
+    assert_eq!(
+        (&failed["key"], &failed["state"]),
+        (&"2".into(), &"failed".into())
+    );
+    assert_eq!(failed["last_run"]["status"], 3);
+    assert_eq!(failed["last_run"]["host"], server.ok("uname -n"));
+    assert_eq!(failed["last_success"]["status"], 0);
+    assert!(all[2]["last_success"].is_null());
+}
+
+#[test]
+fn a_run_with_no_end_is_lost_only_once_it_has_been_waited_out() {
+    let server = Server::with_record();
+    server.sql("INSERT INTO pglock.runs (run, key, mode, lease) VALUES (gen_random_uuid(), 1, 'exclusive', '1 min')");
+    assert_eq!(state(&server, 1), "unconfirmed");
+    server.sql("UPDATE pglock.unfinished_runs SET waited_out = true");
+    assert_eq!(state(&server, 1), "lost");
+}
+
+#[test]
+fn a_period_is_overdue_after_its_length_and_a_margin() {
+    let server = Server::with_record();
+    let cases = [
+        ("2020-01-01/P1D", "25 h 20 min", "25 h 40 min"),
+        ("2020-01-01T00:05:00Z/PT5M", "5 min", "6 min 10 s"),
+        ("2020-01-06/P1W", "7 days 1 h", "7 days 2 h"),
+        ("2020-01-01/P1M", "31 days 1 h", "31 days 2 h"),
+    ];
+    for ((id, in_time, late), key) in cases.into_iter().zip(1..) {
+        add_run(&server, key, id, in_time, 0);
+        add_run(&server, key + 10, id, late, 0);
+        assert_eq!(
+            [key, key + 10].map(|key| state(&server, key)),
+            ["ok", "overdue"],
+            "{id}"
+        );
+    }
+    add_run(&server, 20, "v1", "1 year", 0);
+    assert_eq!(state(&server, 20), "ok");
+}
+
+#[test]
+fn it_goes_by_the_newest_period_and_not_by_a_rerun() {
+    let server = Server::with_record();
+    add_run(&server, 1, "2020-01-02/P1D", "2 days", 0);
+    add_run(&server, 1, "2020-01-01/P1D", "1 h", 0);
+    add_run(&server, 1, "", "1 min", 0);
+    assert_eq!(state(&server, 1), "overdue");
+    add_run(&server, 2, "2020-01-02/P1D", "2 h", 3);
+    add_run(&server, 2, "2020-01-01/P1D", "1 h", 0);
+    assert_eq!(state(&server, 2), "failed");
+    add_run(&server, 2, "2020-01-02/P1D", "1 min", 0);
+    assert_eq!(state(&server, 2), "ok");
+    // Its schedule has changed from daily to monthly.
+    add_run(&server, 3, "2020-01-15/P1D", "9 days", 0);
+    add_run(&server, 3, "2020-01-01/P1M", "8 days", 0);
+    assert_eq!(state(&server, 3), "ok");
+}
+
+#[test]
+fn it_needs_the_record_and_init_tells_of_the_start_delay() {
+    let server = Server::start();
+    server
+        .run("pglock --status")
+        .exits(69)
+        .says("--status needs the record");
+    server
+        .run("pglock --init")
+        .exits(0)
+        .says("until twice DUR after the record was made");
+    server.sql("UPDATE pglock.format_1 SET created = now() - interval '1 year'");
+    server.run("pglock --init").exits(0).never_says("--survive");
+}
