@@ -201,3 +201,43 @@ fn a_later_client_with_a_port_that_the_job_once_had_is_left_alone() {
     holder.finish();
     assert_eq!(server.sql(STANDING_BY), "1");
 }
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_statement_that_starts_with_the_jobs_and_has_lost_its_own_client_is_left_alone() {
+    in_parallel(["odd", "postgres"], |job_role| {
+        let server = Server::start();
+        server.sql("CREATE ROLE odd LOGIN; CREATE TABLE start (); GRANT SELECT ON start TO PUBLIC");
+        let relay = Relay::to(server.port);
+        let shell = server.over_tcp(relay.port).with("PGDATABASE", "postgres");
+        let start = server.session("BEGIN; LOCK start");
+        let psql = |role, sql| {
+            format!("psql -U {role} -c '\\! gate go' -c '\\c' -c 'TABLE start' -c '{sql}'")
+        };
+        let holder = shell.start(&format!(
+            "{HIDDEN} pglock -U odd 1 {}",
+            psql(job_role, WORK)
+        ));
+        server.await_file("go.in");
+        let bystander = shell.start(&psql("odd", BYSTANDER));
+        server.await_sql(
+            "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'psql'",
+            2,
+        );
+        server.open("go");
+        server.await_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", 2);
+        drop(start);
+        server.await_sql(WORKING, 1);
+        server.await_sql(STANDING_BY, 1);
+        bystander.signal(SIGKILL);
+
+        holder.signal_monitor(SIGTERM);
+        until("a verdict", || {
+            holder.stderr().contains("keeping the lock") || server.sql(WORKING) == "0"
+        });
+        server.cancel(WORKING);
+        throughout(seconds(2), "the other statement", || {
+            server.sql(STANDING_BY) == "1"
+        });
+    });
+}

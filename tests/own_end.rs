@@ -63,7 +63,7 @@ fn after_a_success_it_is_waited_for() {
     let server = Server::start();
     on_each_route(&server, |shell, pglock| {
         let holder = abandon_statement(&server, shell, pglock, WORK, 0);
-        holder.await_stderr("has left a statement running");
+        holder.await_stderr("left a statement running");
         throughout(seconds(1), "the wait", || {
             server.sql(WORKING) == "1" && server.is_busy("1")
         });
@@ -119,7 +119,7 @@ fn whatever_would_stop_a_job_ends_that_wait_and_leaves_the_success() {
             "--leader"
         };
         let holder = abandon_statement(&server, &server, &format!("pglock {options}"), WORK, 0);
-        holder.await_stderr("has left a statement running");
+        holder.await_stderr("left a statement running");
         match stop {
             "signal" => holder.signal(SIGTERM),
             "revoke" => server.revoke(1),
@@ -150,7 +150,7 @@ fn the_end_of_a_hold_waits_too() {
     let script = server.start(&format!(
         "pglock --hold 1; timeout 2 psql -c '{WORK}'; exit 0"
     ));
-    script.await_stderr("has left a statement running");
+    script.await_stderr("left a statement running");
     assert!(server.is_busy("1"));
     server.cancel(WORKING);
     server.await_no_pglock();
@@ -210,9 +210,10 @@ fn an_ordinary_job_waits_for_no_stranger_that_began_with_it() {
 fn while_the_server_is_out_of_reach_the_sessions_are_looked_for_until_the_lease_ends() {
     let server = Server::with_record();
     let relay = Relay::to(server.port);
-    let holder = server
-        .over_tcp(relay.port)
-        .start(&format!("pglock 1 psql -c '{WORK}'"));
+    let holder = server.tcp().start(&format!(
+        "pglock --tag-sessions -p {} 1 psql -c '{WORK}'",
+        relay.port
+    ));
     server.await_sql(WORKING, 1);
     relay.retarget(free_port());
     relay.reset(true);
@@ -226,4 +227,24 @@ fn while_the_server_is_out_of_reach_the_sessions_are_looked_for_until_the_lease_
     holder.finish().exits(75).never_says("may still run");
     assert_eq!(server.sql(WORKING), "0");
     assert_eq!(server.sql("SELECT outcome FROM pglock.runs"), "lost");
+}
+
+#[test]
+fn a_connection_to_another_server_is_not_waited_for() {
+    let (server, other) = (Server::start(), Server::start());
+    let hung = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (dir, port) = (other.dir.display(), other.port);
+    for client in [
+        format!(
+            "pg_isready -q -t 2 -h 127.0.0.1 -p {}",
+            hung.local_addr().unwrap().port()
+        ),
+        format!("timeout 1.5 psql -h 127.0.0.1 -p {port} -c '{WORK}'"),
+        format!("timeout 1.5 psql -h {dir} -p {port} -c '{WORK}'"),
+    ] {
+        in_parallel([0, 3], |status| {
+            let line = format!("pglock --ttl 1h {status} -c \"{client}; exit {status}\"");
+            server.tcp().run(&line).exits(status).is_silent();
+        });
+    }
 }

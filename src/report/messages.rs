@@ -508,7 +508,7 @@ fn cleanup(lease: &Lease, notice: &CleanupNotice) -> String {
             )
         }
         CleanupNotice::LeftRunning { backends } => format!(
-            "the job has left a statement running (backend {}); keeping the lock until it ends; \
+            "the job seems to have left a statement running (backend {}); keeping the lock until it ends; \
              TERM or Ctrl-C cancels it where pglock may, and a repeat ends the wait",
             list(backends)
         ),

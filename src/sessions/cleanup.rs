@@ -48,7 +48,7 @@ pub enum CleanupNotice {
         is_likely: bool,
         tagged: bool,
     },
-    /// A job that succeeded has left these statements.
+    /// A job that succeeded seems to have left these statements.
     LeftRunning {
         backends: Vec<i32>,
     },
@@ -202,7 +202,7 @@ impl Cleanup {
         if self.end != JobEnd::Succeeded {
             self.targets.signal(backend)?;
         }
-        self.tell(notify);
+        self.tell(sessions.read_at, notify);
         Ok(CleanupProgress::Waiting {
             can_only_wait: self.can_only_wait(),
             pause: (self.began.elapsed() / 4).clamp(PAUSES[0], PAUSES[1]),
@@ -242,9 +242,9 @@ impl Cleanup {
         if let Some(job) = &mut job {
             job.sockets
                 .retain(|socket| !matches.explained.contains(&socket.address));
-            let has_had_time =
-                sessions.read_at > job.ended_at + IN_FLIGHT / 2 + sessions.round_trip;
+            let has_had_time = matching::has_had_time_to_close(sessions, job);
             for socket in &mut job.sockets {
+                socket.has_had_rival |= matches.rivalled.contains(&socket.address);
                 if has_had_time && matches.unnoticed.contains(&socket.address) {
                     socket.unnoticed_at = Some(sessions.read_at);
                 }
@@ -320,7 +320,7 @@ impl Cleanup {
             })
     }
 
-    fn tell(&mut self, notify: &dyn Fn(CleanupNotice)) {
+    fn tell(&mut self, read_at: Moment, notify: &dyn Fn(CleanupNotice)) {
         let earlier = self.job.is_none();
         let backends = self.targets.backends(|it| it.stage == Stage::Denied);
         if backends.len() > self.told.denied {
@@ -331,7 +331,7 @@ impl Cleanup {
         let strongest = self.strongest_awaited();
         let backends = self
             .targets
-            .backends(|it| it.verdict <= strongest && it.found_at.elapsed() > IN_FLIGHT);
+            .backends(|it| it.verdict <= strongest && read_at > it.found_at + IN_FLIGHT);
         if !backends.is_empty() && !self.told.waiting {
             self.told.waiting = true;
             let is_likely = |verdict| verdict > Verdict::Possible && verdict <= strongest;

@@ -42,6 +42,8 @@ pub struct JobSocket {
     pub was_read_frozen: bool,
     /// When its other end was last seen to be still open, well after the job's death.
     pub unnoticed_at: Option<Moment>,
+    /// Whether more than one statement has fitted it. The one that is left may be a stranger's.
+    pub has_had_rival: bool,
     /// Whether it was still open in the last moments of the job.
     pub is_recent: bool,
     /// Whether another client connects from the same address and port, to another address.
@@ -82,6 +84,7 @@ impl JobSocket {
             traffic: None,
             was_read_frozen: false,
             unnoticed_at: None,
+            has_had_rival: false,
             is_recent: false,
             is_ambiguous: false,
             is_traceable: false,
@@ -91,12 +94,10 @@ impl JobSocket {
 
     /// Whether it may have sent a statement that has had no answer.
     pub fn may_await_answer(&self) -> bool {
-        match self.traffic {
-            Some(traffic) if self.was_read_frozen => {
-                traffic.has_logged_in && traffic.exchange != Exchange::Answered
-            }
-            _ => true,
-        }
+        self.traffic.is_none_or(|traffic| {
+            traffic.has_logged_in
+                && (traffic.exchange != Exchange::Answered || !self.was_read_frozen)
+        })
     }
 }
 

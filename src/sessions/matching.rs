@@ -29,8 +29,6 @@ const LARGEST_DRIFT: Duration = Duration::from_secs(1);
 pub enum Verdict {
     /// It may be the job's statement. Wait for it, but for at most the ttl.
     Possible,
-    /// It has no rival, but the other end of the job's socket does not yet bear it out. Wait for it.
-    Unnoticed,
     /// It began as the job sent one. Wait for it.
     Likely,
     /// It began then, and its pooler has dropped it. Wait for as long as the backend is busy.
@@ -56,6 +54,8 @@ pub struct Matches {
     /// A backend does not read during a statement. Nor does PgBouncer read from a client in its
     /// queue, and it runs that client's statement when its turn comes.
     pub unnoticed: HashSet<SocketAddress>,
+    /// The sockets that more than one statement fits.
+    pub rivalled: HashSet<SocketAddress>,
     /// Whether one of the job's statements may be among those that our role cannot see.
     pub may_be_hidden: bool,
 }
@@ -94,7 +94,7 @@ impl JobEnd {
     fn weakest(self, is_recent: bool) -> Verdict {
         match self {
             Self::Stopped if is_recent => Verdict::Possible,
-            Self::Failed if is_recent => Verdict::Unnoticed,
+            Self::Failed if is_recent => Verdict::Likely,
             _ => Verdict::Dropped,
         }
     }
@@ -111,6 +111,8 @@ pub fn find(
     if let Some(job) = job {
         find_by_sockets(sessions, job, end, tags, &mut matches);
     }
+    let has_had_rival = !matches.rivalled.is_empty()
+        || job.is_some_and(|job| job.sockets.iter().any(|it| it.has_had_rival));
     for session in sessions
         .all
         .iter()
@@ -121,7 +123,8 @@ pub fn find(
             // Its client is alive, and the job is not.
             Link::Open => continue,
             Link::Unknown
-                if sessions.may_be_pooled(session) && !is_on_own_socket(sessions, session, job) =>
+                if (has_had_rival || sessions.may_be_pooled(session))
+                    && !is_on_own_socket(sessions, session, job) =>
             {
                 Verdict::Possible
             }
@@ -134,13 +137,18 @@ pub fn find(
 
 /// Whether this session came through the server's Unix socket, to which the job was connected too.
 fn is_on_own_socket(sessions: &Sessions, session: &Session, job: Option<&JobSessions>) -> bool {
-    let file = format!(".s.PGSQL.{}", sessions.port);
-    let leads_to_server = |socket: &JobSocket| match &socket.address {
-        SocketAddress::Unix { name, .. } => String::from_utf8_lossy(name).contains(&file),
-        SocketAddress::Tcp { .. } => false,
-    };
     let is_local = session.client.is_none() && session.began.is_some();
-    is_local && job.is_some_and(|job| job.sockets.iter().any(leads_to_server))
+    is_local
+        && job.is_some_and(|job| {
+            job.sockets
+                .iter()
+                .any(|it| leads_to_unix_socket(sessions, it))
+        })
+}
+
+fn leads_to_unix_socket(sessions: &Sessions, socket: &JobSocket) -> bool {
+    let file = format!(".s.PGSQL.{}", sessions.port);
+    matches!(&socket.address, SocketAddress::Unix { name, .. } if String::from_utf8_lossy(name).contains(&file))
 }
 
 fn find_by_sockets(
@@ -171,7 +179,10 @@ fn find_by_sockets(
     let mut all = Vec::new();
     for socket in unexplained {
         match socket.traffic {
-            Some(traffic) => all.push(candidates(sessions, &running, job, socket, traffic, tags)),
+            Some(traffic) if end != JobEnd::Stopped && !traffic.has_logged_in => {}
+            Some(traffic) => all.push(candidates(
+                sessions, &running, job, end, socket, traffic, tags,
+            )),
             None if socket.is_database => {
                 wait_for_all_since(socket.opened_after, socket.is_recent, matches)
             }
@@ -183,7 +194,14 @@ fn find_by_sockets(
     }
 
     for socket in &job.sockets {
-        if socket.is_database
+        // Any other may lead to another server, which is no reason to keep an ordinary job waiting.
+        let is_of_interest = leads_where_ours_does(sessions, socket)
+            || leads_to_unix_socket(sessions, socket)
+            || (end == JobEnd::Stopped
+                && socket.is_recent
+                && socket.is_database
+                && socket.traffic.is_some());
+        if is_of_interest
             && socket.may_await_answer()
             && sessions.half_closed.contains(&socket.address)
             && !matches.explained.contains(&socket.address)
@@ -231,6 +249,11 @@ fn find_direct<'a>(
         }
     }
     unexplained
+}
+
+/// Whether an idle connection of the job's would be closed at both ends by now.
+pub fn has_had_time_to_close(sessions: &Sessions, job: &JobSessions) -> bool {
+    sessions.read_at > job.ended_at + IN_FLIGHT / 2 + sessions.round_trip
 }
 
 /// Whether the backend started while the job had the socket, and before that had logged in.
@@ -303,6 +326,7 @@ fn candidates<'a>(
     sessions: &Sessions,
     running: &[&'a Session],
     job: &JobSessions,
+    end: JobEnd,
     socket: &'a JobSocket,
     traffic: Traffic,
     tags: &[String],
@@ -334,19 +358,20 @@ fn candidates<'a>(
             || session.transaction_began.is_some_and(began_as_sent)
             || began_as_answered
     };
+    let closed_at = socket.closed_by.unwrap_or(job.ended_at);
+    let queued_until = if end == JobEnd::Stopped && socket.is_recent {
+        in_flight_until(sessions, job, socket, traffic)
+    } else {
+        closed_at + begin_time
+    };
     let is_possible = |session: &Session, began: Span| {
         // It may have been queued in a full pool. A NOTICE is an answer too.
         let was_queued = match exchange {
-            Exchange::Awaited | Exchange::Unclear => {
-                began.overlaps(earliest, in_flight_until(sessions, job, socket, traffic))
-            }
+            Exchange::Awaited | Exchange::Unclear => began.overlaps(earliest, queued_until),
             Exchange::Answered => began.overlaps(earliest, answered_at),
         };
-        let was_sent_unseen = !socket.was_read_frozen
-            && began.overlaps(
-                read_at,
-                socket.closed_by.unwrap_or(job.ended_at) + begin_time,
-            );
+        let was_sent_unseen =
+            !socket.was_read_frozen && began.overlaps(read_at, closed_at + begin_time);
         was_queued
             || was_sent_unseen
             || (session.is_copy && began.overlaps(socket.opened_after, answered_at))
@@ -436,7 +461,12 @@ fn judge(
     let weakest = end.weakest(is_recent);
     let mut is_explained = false;
     for &session in &found.likely {
-        let verdict = judge_likely(sessions, job, session, found, all, tags);
+        let has_rival = has_rival(sessions, session, all, tags);
+        if has_rival && session.link != Link::Open {
+            matches.rivalled.insert(socket.address.clone());
+        }
+        let is_alone = !has_rival && !socket.has_had_rival;
+        let verdict = judge_likely(sessions, job, session, found, is_alone, tags);
         // A backend that has been dropped may be that of another client that died.
         is_explained |=
             verdict > Verdict::Dropped || (verdict == Verdict::Dropped && !is_half_closed);
@@ -464,13 +494,14 @@ fn judge(
     }
 }
 
-/// For a statement that began as the socket of `found` sent.
+/// For a statement that began as the socket of `found` sent. `is_alone` says that it has never had
+/// a rival.
 fn judge_likely(
     sessions: &Sessions,
     job: &JobSessions,
     session: &Session,
     found: &Candidates<'_>,
-    all: &[Candidates<'_>],
+    is_alone: bool,
     tags: &[String],
 ) -> Verdict {
     let socket = found.socket;
@@ -486,61 +517,52 @@ fn judge_likely(
         Exchange::Answered => false,
     };
     // If the job's own statement has ended since the last reading, the one that fits is a
-    // stranger's.
-    let is_current = socket.was_read_frozen || (is_half_closed && socket.unnoticed_at.is_some());
-    let is_rival = |other: &Session| !is_tagged || other.has_tag(tags);
-    let is_alone = || !sessions.hidden().any(is_rival) && has_no_rival(session, all, is_rival);
-    let is_ours = |other: &Session| {
-        all.iter()
-            .flat_map(|it| &it.likely)
-            .any(|it| it.id == other.id)
+    // stranger's. A connection that stays half closed shows that it has not.
+    let is_current = if is_half_closed {
+        has_had_time_to_close(sessions, job)
+    } else {
+        socket.was_read_frozen
     };
-    let has_own_tag = || is_tagged && !sessions.has_unnamed_beside(session, is_ours);
+    let is_proved = is_alone && is_current;
     match session.link {
         _ if sessions.drift > LARGEST_DRIFT => Verdict::Likely,
-        Link::Closed if has_own_backend => Verdict::OwnBackend,
+        Link::Closed | Link::Unknown if is_proved && has_own_backend => Verdict::OwnBackend,
         Link::Closed => Verdict::Dropped,
-        Link::Unknown if has_own_backend && is_alone() => {
-            if is_current {
-                Verdict::OwnBackend
-            } else {
-                Verdict::Unnoticed
-            }
-        }
-        Link::Unknown if has_own_tag() && is_awaited && is_alone() => {
-            // Behind a full pool, a stranger gets the backend and its tag while the job's statement
-            // waits.
-            if is_current && !may_be_queued {
-                Verdict::OwnStatement
-            } else {
-                Verdict::Unnoticed
-            }
+        // Behind a full pool, a stranger gets the backend and its tag while the job's statement
+        // waits.
+        Link::Unknown if is_proved && is_tagged && is_awaited && !may_be_queued => {
+            Verdict::OwnStatement
         }
         // Pgpool-II keeps a dead client's backend.
-        Link::Open if is_tagged && has_own_backend && is_awaited && is_current && is_alone() => {
+        Link::Open if is_proved && is_tagged && is_awaited && has_own_backend => {
             Verdict::OwnStatement
         }
         Link::Unknown | Link::Open => Verdict::Likely,
     }
 }
 
-/// Whether the sockets that may have sent this statement account for every candidate of theirs that
-/// `counts`. Each socket that awaits an answer has one statement.
-fn has_no_rival(
+/// Whether another statement could be the job's in place of this one. Each socket that awaits an
+/// answer has one statement.
+fn has_rival(
+    sessions: &Sessions,
     session: &Session,
     all: &[Candidates<'_>],
-    counts: impl Fn(&Session) -> bool,
+    tags: &[String],
 ) -> bool {
-    let (mut rivals, mut awaited) = (HashSet::new(), 0);
-    for found in all
-        .iter()
-        .filter(|found| found.likely.iter().any(|it| it.id == session.id))
-    {
+    let is_tagged = session.has_tag(tags);
+    let counts = |other: &Session| !is_tagged || other.has_tag(tags);
+    let is_likely =
+        |found: &Candidates<'_>, it: &Session| found.likely.iter().any(|other| other.id == it.id);
+    let (mut fitting, mut awaited) = (HashSet::new(), 0);
+    for found in all.iter().filter(|found| is_likely(found, session)) {
         awaited += usize::from(found.traffic.exchange == Exchange::Awaited);
         let each = found.likely.iter().chain(&found.possible);
-        rivals.extend(each.filter(|it| counts(it)).map(|it| it.id.pid));
+        fitting.extend(each.filter(|it| counts(it)).map(|it| it.id.pid));
     }
-    rivals.len() <= awaited.max(1)
+    let is_ours = |other: &Session| all.iter().any(|found| is_likely(found, other));
+    let may_have_inherited_tag =
+        is_tagged && session.link == Link::Unknown && sessions.has_unnamed_beside(session, is_ours);
+    fitting.len() > awaited.max(1) || sessions.hidden().any(counts) || may_have_inherited_tag
 }
 
 #[cfg(test)]
@@ -690,6 +712,14 @@ mod tests {
             ..fitting
         };
         assert_eq!(verdicts(false, 4990, vec![alive]), [(2, Verdict::Likely)]);
+        let dropped = [2, 3].map(|pid| Session {
+            link: Link::Closed,
+            ..session(pid, "", Some(5003))
+        });
+        assert_eq!(
+            verdicts(false, 4990, dropped.into()),
+            [(2, Verdict::Dropped), (3, Verdict::Dropped)]
+        );
     }
 
     #[test]
@@ -697,7 +727,7 @@ mod tests {
         let all = vec![session(2, "", Some(5003)), session(3, "", Some(4000))];
         assert_eq!(
             verdicts_after(JobEnd::Failed, false, 4990, all.clone()),
-            [(2, Verdict::Unnoticed)]
+            [(2, Verdict::Likely)]
         );
         assert_eq!(verdicts_after(JobEnd::Failed, false, 5004, all.clone()), []);
         assert_eq!(verdicts_after(JobEnd::Succeeded, false, 4990, all), []);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use super::activity::{Link, Session, Sessions};
+use super::activity::{Session, Sessions};
 use super::matching::{Matches, Verdict};
 use crate::db::backend::Backend;
 use crate::db::signal::{self, BackendId};
@@ -58,9 +58,7 @@ impl Target {
             _ if now.continues(&self.session) => Some(self),
             Verdict::Possible => None,
             // It may be the next statement of a batch, or another client's.
-            Verdict::Unnoticed | Verdict::Likely | Verdict::OwnStatement => {
-                Some(Self::new(now, Verdict::Possible))
-            }
+            Verdict::Likely | Verdict::OwnStatement => Some(Self::new(now, Verdict::Possible)),
         }
     }
 }
@@ -92,9 +90,6 @@ impl Targets {
                 continue;
             };
             match self.all.iter_mut().find(|it| it.session.id == session.id) {
-                // It has had a rival. If that has ended since, it may have been the job's statement.
-                Some(target)
-                    if target.verdict == Verdict::Likely && session.link != Link::Closed => {}
                 Some(target) => target.verdict = target.verdict.max(verdict),
                 None => self.all.push(Target::new(session, verdict)),
             }
