@@ -92,6 +92,10 @@ pub enum Notice {
         signal: i32,
     },
     SurvivesKill,
+    WaitingForContainer,
+    ContainerNotPaused,
+    /// Its client got KILL, since the lock cannot be kept.
+    ContainerLeftRunning,
     JobStopped,
 
     // After the job.

@@ -14,6 +14,7 @@ mod combinations;
 mod command;
 mod completions;
 mod connecting;
+mod containers;
 mod defaults;
 mod diagnostics;
 mod evict;

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::process::ExitStatus;
 
-use libc::{SIGKILL, SIGSTOP, SIGTERM};
+use libc::{SIGKILL, SIGSTOP};
 use nix::sys::signal::killpg;
 use nix::unistd::{Pid, getpgid, getpgrp};
 
@@ -143,14 +143,7 @@ impl CommandTree {
     /// Passes a signal to the command alone.
     pub fn forward(&self, signal: i32, stop_signal: StopSignal) {
         if let Some(command) = self.command {
-            sys::kill(
-                command,
-                if signal == SIGTERM {
-                    stop_signal.for_process(command)
-                } else {
-                    signal
-                },
-            );
+            sys::kill(command, stop_signal.in_place_of(signal, command));
         }
     }
 
@@ -267,7 +260,11 @@ impl Tree for CommandTree {
         self.frozen = self.signal(SIGSTOP, until);
     }
 
-    fn stop(&mut self, signal: StopSignal) -> (Vec<Pid>, Option<Pid>) {
+    fn frozen(&self) -> Vec<Pid> {
+        self.frozen.clone()
+    }
+
+    fn stop(&mut self, signal: StopSignal) {
         let signals: Vec<(Pid, i32)> = self
             .frozen
             .iter()
@@ -283,7 +280,10 @@ impl Tree for CommandTree {
                 sys::kill(pid, signal);
             }
         }
-        (std::mem::take(&mut self.frozen), group)
+    }
+
+    fn take_frozen(&mut self) -> (Vec<Pid>, Option<Pid>) {
+        (std::mem::take(&mut self.frozen), self.live_group())
     }
 
     fn kill(&mut self) {

@@ -18,9 +18,12 @@ use crate::time::Moment;
 pub trait Tree {
     /// Sends STOP to each of them.
     fn freeze(&mut self, until: Option<Moment>);
-    /// Sends the stop signal to each that was frozen, once. Returns them, parents first, with their
-    /// process group. They act on the signal once they are continued.
-    fn stop(&mut self, signal: StopSignal) -> (Vec<Pid>, Option<Pid>);
+    /// Those that it reached, parents first.
+    fn frozen(&self) -> Vec<Pid>;
+    /// Sends the stop signal to each of them, once. They act on it when they are continued.
+    fn stop(&mut self, signal: StopSignal);
+    /// Returns them with their process group, for the caller to continue.
+    fn take_frozen(&mut self) -> (Vec<Pid>, Option<Pid>);
     fn kill(&mut self);
     fn is_empty(&mut self, until: Option<Moment>) -> bool;
 }
@@ -32,6 +35,15 @@ pub struct StopSignal(pub Option<i32>);
 impl StopSignal {
     pub fn usual(self) -> i32 {
         self.0.unwrap_or(SIGTERM)
+    }
+
+    /// What a process gets of a signal that pglock passes on.
+    pub fn in_place_of(self, signal: i32, pid: Pid) -> i32 {
+        if signal == SIGTERM {
+            self.for_process(pid)
+        } else {
+            signal
+        }
     }
 
     pub fn for_process(self, pid: Pid) -> i32 {
@@ -125,6 +137,12 @@ impl Children {
         let mut children = all.unwrap_or_default();
         children.retain(|&child| !self.spared.includes(child));
         children
+    }
+
+    pub fn descendants(&self, root: Pid, until: Option<Moment>) -> Vec<Pid> {
+        let mut found = Vec::new();
+        self.walk(&[root], until, |pid| found.push(pid));
+        found
     }
 
     /// Visits everything under `roots` but us, each as soon as it is found. Parents come first, so

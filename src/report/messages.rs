@@ -85,6 +85,8 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
         | Notice::KillingPausedJob { .. }
         | Notice::MaxRuntimeReached(_)
         | Notice::SurvivesKill
+        | Notice::WaitingForContainer
+        | Notice::ContainerLeftRunning
         | Notice::Cleanup(
             CleanupNotice::Denied { .. } | CleanupNotice::Linger { .. } | CleanupNotice::Abandoned,
         ) => Level::Error,
@@ -280,6 +282,15 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
         Notice::SurvivesKill => "part of the job survives KILL (another user's process?); \
             waiting for it, so end it by hand"
             .into(),
+        Notice::WaitingForContainer => format!(
+            "the job's container still runs, and pglock cannot kill it; keeping {lock} until it \
+             ends, so end it with docker stop"
+        ),
+        Notice::ContainerNotPaused => "the job's container is not paused, and runs on".into(),
+        Notice::ContainerLeftRunning => format!(
+            "cannot keep {lock} for the job's container, which may run on beside the next job; \
+             end it with docker stop"
+        ),
         Notice::JobStopped => "stopped the job".into(),
 
         Notice::Cleanup(notice) => cleanup(lease, notice),

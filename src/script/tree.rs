@@ -107,13 +107,20 @@ impl Tree for ScriptTree {
         self.stand_still(until, script.filter(is_waiting));
     }
 
-    fn stop(&mut self, signal: StopSignal) -> (Vec<Pid>, Option<Pid>) {
+    fn frozen(&self) -> Vec<Pid> {
+        self.members.iter().map(|member| member.pid).collect()
+    }
+
+    fn stop(&mut self, signal: StopSignal) {
         self.refresh(None);
-        self.frozen.clear();
         for member in &self.members {
             sys::kill(member.pid, signal.for_process(member.pid));
         }
-        (self.members.iter().map(|member| member.pid).collect(), None)
+    }
+
+    fn take_frozen(&mut self) -> (Vec<Pid>, Option<Pid>) {
+        self.frozen.clear();
+        (self.frozen(), None)
     }
 
     fn kill(&mut self) {

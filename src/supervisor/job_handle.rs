@@ -9,6 +9,7 @@ use std::time::Duration;
 use libc::{SIGCONT, SIGSTOP};
 use nix::unistd::{Pid, setpgid, setsid};
 
+use super::containers::Containers;
 use super::plan::{CommandLine, Plan};
 use super::shutdown_watch::ShutdownWatch;
 use crate::db::redial::Login;
@@ -51,7 +52,9 @@ pub struct JobHandle<'a> {
     stopped: Stopped,
     /// The nested pglocks that are connected. Under `--hold` they need not descend from the script.
     pub nested: Vec<Pid>,
+    containers: Containers,
     is_empty: bool,
+    is_stopping: bool,
     was_killed: bool,
 }
 
@@ -160,7 +163,9 @@ impl<'a> JobHandle<'a> {
             spared: Spared::default(),
             stopped: Stopped::default(),
             nested: Vec::new(),
+            containers: Containers::default(),
             is_empty: false,
+            is_stopping: false,
             was_killed: false,
         }
     }
@@ -208,9 +213,29 @@ impl<'a> JobHandle<'a> {
                 (tree.as_mut().is_some_and(|it| it.is_empty(until)), None)
             }
         };
+        if (self.is_stopping || self.containers.exist()) && self.containers.may_scan() {
+            self.find_containers(kill_deadline);
+        }
         let emptied = is_empty && !self.is_empty;
         self.is_empty = is_empty;
         Changes { exited, emptied }
+    }
+
+    /// Whether the job had a Docker client when we last looked. We look only before a signal, and
+    /// from then on while it matters.
+    pub fn has_containers(&self) -> bool {
+        self.containers.exist()
+    }
+
+    fn find_containers(&mut self, until: Option<Moment>) {
+        let (covered, spared) = (self.covered(), self.spared);
+        self.containers.scan(|| match &self.processes {
+            _ if self.was_killed => Vec::new(),
+            Processes::Script {
+                tree: Some(tree), ..
+            } => tree.running_pids().collect(),
+            _ => Children::without(spared).descendants(covered, until),
+        });
     }
 
     /// When [`Self::poll`] has something to do.
@@ -222,15 +247,16 @@ impl<'a> JobHandle<'a> {
         signals
             .into_iter()
             .chain(self.sockets.as_ref().and_then(SocketWatch::starts_at))
+            .chain(self.containers.due())
             .min()
     }
 
     pub fn pause(&mut self, login: &Arc<Login>, server_port: u16, until: Option<Moment>) {
         self.keep_paused(until);
         // Another pglock may have been quicker to stop some of them.
-        let mut paused = vec![self.covered()];
-        Children::without(self.spared).walk(&[self.covered()], until, |pid| paused.push(pid));
-        paused.retain(|&pid| pid != Pid::this());
+        let mut paused = Children::without(self.spared).descendants(self.covered(), until);
+        paused.extend(Some(self.covered()).filter(|&pid| pid != Pid::this()));
+        self.containers.scan(|| paused.clone());
         self.shutdown_watch = Some(ShutdownWatch::start(paused, login, server_port));
     }
 
@@ -289,7 +315,16 @@ impl<'a> JobHandle<'a> {
     pub fn ask_to_end(&mut self, signal: i32, stop_signal: StopSignal, deadline: Option<Moment>) {
         self.forward(SIGSTOP, stop_signal);
         self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(deadline));
-        self.forward(signal, stop_signal);
+        self.find_containers(deadline);
+        match &self.processes {
+            Processes::Command(job) if self.containers.exist() => {
+                if let Some(command) = job.command() {
+                    let signal = stop_signal.in_place_of(signal, command);
+                    self.containers.signal_command(command, signal);
+                }
+            }
+            _ => self.forward(signal, stop_signal),
+        }
         self.forward(SIGCONT, stop_signal);
     }
 
@@ -301,6 +336,7 @@ impl<'a> JobHandle<'a> {
         }
         self.tree().freeze(kill_deadline);
         self.unsent = Some((signal, 3 * began.elapsed()));
+        self.is_stopping = true;
         self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(kill_deadline));
         self.continue_unless_paused(kill_deadline);
     }
@@ -317,7 +353,15 @@ impl<'a> JobHandle<'a> {
             kill_deadline.is_none_or(|deadline| deadline.remaining() > *needed)
         };
         if let Some((signal, _)) = self.unsent.take_if(has_time) {
-            let (pids, group) = self.tree().stop(signal);
+            let frozen = self.tree().frozen();
+            self.containers.scan(|| frozen.clone());
+            if self.containers.exist() {
+                let signals = frozen.into_iter().map(|pid| (pid, signal.for_process(pid)));
+                self.containers.signal(signals);
+            } else {
+                self.tree().stop(signal);
+            }
+            let (pids, group) = self.tree().take_frozen();
             self.stopped.adopt(pids, group);
         }
         if self.unsent.is_none() {

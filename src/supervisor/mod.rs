@@ -4,6 +4,7 @@
 //! `parent` is the process that the caller sees.
 
 mod channel;
+mod containers;
 mod job_handle;
 mod lock_handle;
 pub mod machine;

@@ -139,6 +139,8 @@ impl<'a> Monitor<'a> {
                 self.pending
                     .extend(last_answer_at().map(Event::ServerAnswered));
             }
+            let has_containers = self.job.as_ref().map(JobHandle::has_containers);
+            self.pending.extend(has_containers.map(Event::Containers));
             for event in std::mem::take(&mut self.pending)
                 .into_iter()
                 .chain([Event::Tick])

@@ -11,6 +11,7 @@ use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, getsid};
 
 use super::channel::{ParentsEnd, ToMonitor, ToParent};
+use super::containers::Containers;
 use super::job_handle::READ_BEFORE_SIGNAL;
 use super::plan::{Plan, Work};
 use crate::job::dead_man_switch::DeadManSwitch;
@@ -20,6 +21,7 @@ use crate::job::signals::{Origin, Recipient, RequestsToEnd, Signals, TERMINATING
 use crate::job::spared::Spared;
 use crate::job::tree::Tree;
 use crate::lock::postgres::orphaned;
+use crate::notice::Notice;
 use crate::outcome::{Failure, Outcome};
 use crate::report::{self, messages};
 use crate::script::follow::{self, Stderr};
@@ -123,6 +125,8 @@ impl Parent<'_> {
         };
         // A frozen job does no more than a dead one, and its sockets can still be read.
         tree.freeze(None);
+        let mut containers = Containers::default();
+        containers.scan(|| tree.frozen());
         let request = &self.plan.request;
         let began_at = Moment(Process::find(Pid::this()).started);
         let ports = self.plan.login.settings.ports();
@@ -149,6 +153,9 @@ impl Parent<'_> {
         });
 
         let (outcome, subject) = (Outcome::Failed(Failure::Internal), self.plan.subject());
+        if containers.exist() {
+            messages::show(&subject, &Notice::ContainerLeftRunning);
+        }
         let sockets = sockets
             .as_mut()
             .map_or_else(DeadSockets::none, SocketWatch::finish);

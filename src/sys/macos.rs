@@ -209,6 +209,10 @@ pub fn process_sockets(_pid: Pid) -> Option<Vec<u64>> {
     None
 }
 
+pub fn pipes_read(_pid: Pid) -> Vec<u64> {
+    Vec::new()
+}
+
 pub fn shares_our_network(_pid: Pid) -> bool {
     true
 }

@@ -44,6 +44,8 @@ pub enum Event {
     CommandExited(ExitStatus),
     /// Not one process of the job is left.
     TreeEmpty,
+    /// Whether the job is known to have a Docker client, whose container no signal of ours reaches.
+    Containers(bool),
     /// Whether any nested pglock is connected.
     NestedClients(bool),
     UnlockRequested,

@@ -4,6 +4,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use super::containers::CONTAINER_POLL;
 use super::events::{Action, WorkKind};
 use super::state::{Evidence, JobState, Machine, ParentSync, Stopping};
 use crate::notice::Notice;
@@ -117,7 +118,11 @@ impl Machine {
             .is_some()
             && let Some(signal) = self.shutdown
         {
-            self.report(Notice::StillRunning { signal });
+            if self.can_wait_for_container(now) {
+                self.wait_for_container();
+            } else {
+                self.report(Notice::StillRunning { signal });
+            }
         }
     }
 
@@ -245,7 +250,17 @@ impl Machine {
             stopping.grace_until = Some(now.capped(stopping.grace_until));
         } else if !is_in_doubt && stopping.grace_until.is_none() {
             self.actions.push(Action::StopTree);
+            // Sending it is what finds the job's containers, so KILL is decided at the next tick.
             stopping.grace_until = Some(now + self.policy.lock.lease.kill_after);
+            stopping.next_poll = now;
+            self.job = JobState::Stopping(stopping);
+            return;
+        }
+        if stopping.grace_until.is_some_and(|until| until <= now)
+            && self.can_wait_for_container(now)
+        {
+            self.wait_for_container();
+            stopping.grace_until = Some(now + CONTAINER_POLL);
         }
         let kill_at = stopping
             .grace_until
@@ -256,10 +271,15 @@ impl Machine {
         if now < kill_at {
             stopping.next_poll = if is_in_doubt {
                 kill_at
+            } else if self.run.has_containers {
+                kill_at.min(now + CONTAINER_POLL)
             } else {
                 kill_at.min(now + STOP_POLL)
             };
         } else {
+            if self.run.has_containers && self.run.killed_at.is_none() {
+                self.report(Notice::ContainerLeftRunning);
+            }
             let killed_at = *self.run.killed_at.get_or_insert(now);
             stopping.grace_until = Some(kill_at);
             // Safeguard: the job gets KILL by the end of its grace, and of the lease.

@@ -5,9 +5,10 @@
 //! order within a batch cannot start a job that a signal in the same batch forbids, or stop one
 //! whose heartbeat in the same batch was answered.
 //!
-//! Start at [`Machine::handle`]. `lock`, `job`, `pause`, `sessions` and `signals` each have the
-//! rules for one part.
+//! Start at [`Machine::handle`]. `lock`, `job`, `pause`, `sessions`, `containers` and `signals`
+//! each have the rules for one part.
 
+mod containers;
 mod events;
 mod job;
 mod lock;
@@ -45,6 +46,7 @@ impl Machine {
             }
             Event::CommandExited(status) => self.on_command_exited(status),
             Event::TreeEmpty => self.run.tree_empty = true,
+            Event::Containers(any) => self.on_containers(now, any),
             Event::NestedClients(any) => self.run.nested_clients = any,
             Event::UnlockRequested => self.run.unlock_requested = true,
             Event::ScriptEnded => self.script_ended = true,

@@ -48,6 +48,9 @@ impl Machine {
 
     /// A paused job may not run to clean up, so the only way to end it now is KILL.
     fn ask_paused_job_to_end(&mut self, now: Moment, signal: i32) {
+        if self.can_wait_for_container(now) {
+            return self.wait_for_container();
+        }
         let Some(first_at) = self.run.asked_in_pause_at else {
             self.run.asked_in_pause_at = Some(now);
             return self.report(Notice::SignalHeld { signal });

@@ -63,6 +63,9 @@ pub(super) struct Run {
     /// When to say that the command has outlasted a request to end.
     pub(super) remind_at: Option<Moment>,
     pub(super) tree_empty: bool,
+    pub(super) has_containers: bool,
+    /// Whether the user has been told that the lock is kept for one.
+    pub(super) waits_for_container: bool,
     pub(super) nested_clients: bool,
     pub(super) unlock_requested: bool,
 }

@@ -120,6 +120,24 @@ pub fn process_sockets(pid: Pid) -> Option<Vec<u64>> {
     Some(inodes)
 }
 
+/// The inodes of the pipes that the process has open for reading, other than its standard input.
+pub fn pipes_read(pid: Pid) -> Vec<u64> {
+    let Some(directory) = process_file(pid, "fd") else {
+        return Vec::new();
+    };
+    let pipe = |fd: i32| {
+        let link = directory.join(fd.to_string());
+        // The link's permissions show how the file was opened.
+        let is_read = link.symlink_metadata().ok()?.mode() & libc::S_IRUSR != 0;
+        match link.read_link().ok()?.to_string_lossy().parse() {
+            Ok(FDTarget::Pipe(inode)) if is_read && fd != 0 => Some(inode),
+            _ => None,
+        }
+    };
+    let descriptors = numbers_in(directory.clone()).unwrap_or_default();
+    descriptors.into_iter().filter_map(pipe).collect()
+}
+
 pub fn shares_our_network(pid: Pid) -> bool {
     let namespace = |pid| fs::read_link(process_file(pid, "ns/net")?).ok();
     namespace(pid) == namespace(Pid::this())
