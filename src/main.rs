@@ -1,9 +1,11 @@
 //! flock(1) for PostgreSQL. docs/architecture.md is the map of this source.
 
+mod backend;
 mod cli;
 mod commands;
-mod db;
+mod connecting;
 mod duration;
+mod invocation;
 mod job;
 mod key;
 mod lease;
@@ -13,10 +15,8 @@ mod nest;
 mod notice;
 mod options;
 mod outcome;
-mod pg;
 mod record;
 mod report;
-mod request;
 mod script;
 mod sessions;
 #[cfg(test)]

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use crate::connecting::ConnectNotice;
 use crate::list::blocker::Blocker;
 use crate::list::entry::Entry;
 use crate::outcome::LossReason;
-use crate::pg::ConnectNotice;
 use crate::record::row::{PastRun, Unfinished};
 use crate::sessions::cleanup::CleanupNotice;
 

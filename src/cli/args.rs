@@ -8,8 +8,8 @@ use clap::{Arg, ArgAction, Parser, ValueHint, value_parser};
 use clap_complete::Shell;
 use nix::sys::signal::Signal;
 
+use crate::connecting::Flags;
 use crate::key::derived::MAX_SLOTS;
-use crate::pg::Flags;
 use crate::record::period::{self, Period};
 use crate::text::trim;
 use crate::{duration, sys};

@@ -18,11 +18,11 @@ use anyhow::{Context, Result, ensure};
 use clap::{CommandFactory, FromArgMatches};
 use nix::unistd::Pid;
 
+use crate::connecting::Flags;
 use crate::key::set::Sharing;
 use crate::key::spec::KeySpec;
 use crate::lease::Lease;
 use crate::options::{JobOptions, LockOptions, Once, Scheduled};
-use crate::pg::Flags;
 use crate::record::period::Period;
 use crate::report::Verbosity;
 use crate::time::{Moment, WaitPolicy};

@@ -10,6 +10,8 @@ use super::print::print;
 use super::run;
 use super::status::{self, Fatal};
 use crate::cli::ConnectionOptions;
+use crate::connecting::{DbError, Dial, Settings};
+use crate::invocation::RunId;
 use crate::key::spec::KeySpec;
 use crate::list::entry::{Entry, State};
 use crate::list::inspect::{self, Listing};
@@ -19,10 +21,8 @@ use crate::lock::check::Availability;
 use crate::notice::Notice;
 use crate::options::LockOptions;
 use crate::outcome::Outcome;
-use crate::pg::{DbError, Dial, Settings};
 use crate::report::subject::Subject;
 use crate::report::{self, messages};
-use crate::request::RunId;
 use crate::sys::SingleThreaded;
 use crate::time::Moment;
 
@@ -89,16 +89,20 @@ pub fn check(
     single_threaded: SingleThreaded,
 ) -> Result<ExitStatus, Fatal> {
     let settings = connect_settings(connection, single_threaded)?;
-    let request = run::request(options, &settings, "pglock", Pid::this())?;
+    let invocation = run::invocation(options, &settings, "pglock", Pid::this())?;
     match retrying(connection, || {
         lock::check::check(
-            &request,
-            Dial::new(&settings, &request.application, &messages::show_connecting),
+            &invocation,
+            Dial::new(
+                &settings,
+                &invocation.application,
+                &messages::show_connecting,
+            ),
         )
     })? {
         Availability::Free => Ok(status::code(0)),
         Availability::Busy { location, blocker } => {
-            let subject = Subject::new(&request.options);
+            let subject = Subject::new(&invocation.options);
             messages::show(
                 &subject,
                 &Notice::Busy {
@@ -107,7 +111,7 @@ pub fn check(
                     timed_out: false,
                 },
             );
-            Ok(status::of(Outcome::Busy, request.options.busy_status))
+            Ok(status::of(Outcome::Busy, invocation.options.busy_status))
         }
     }
 }

@@ -10,17 +10,17 @@ use anyhow::Context;
 use nix::unistd::Pid;
 
 use super::status::{self, Fatal};
+use crate::backend::redial::Login;
 use crate::cli::{ConnectionOptions, RunOptions, WorkOptions};
-use crate::db::redial::Login;
+use crate::connecting::Settings;
+use crate::invocation::{Invocation, Nesting, RunId};
 use crate::job::{NO_UNIX_SOCKET, missing};
 use crate::key::spec::KeySpec;
 use crate::list::identity::{self, Keepalive};
 use crate::options::LockOptions;
 use crate::outcome::Outcome;
-use crate::pg::Settings;
 use crate::report::log::RunLog;
 use crate::report::{self, Verbosity};
-use crate::request::{Nesting, Request, RunId};
 use crate::script::follow::Script;
 use crate::supervisor::{self, CommandLine, Plan, Work};
 use crate::sys::{self, SingleThreaded};
@@ -52,7 +52,7 @@ pub fn run(
 /// Under `--once-per`, other hosts skip the period as soon as our row is written. So a host that
 /// cannot start the command must find that out first.
 fn prepare_for_period(plan: &Plan) -> Result<(), Fatal> {
-    let once = plan.request.options.once.as_ref();
+    let once = plan.invocation.options.once.as_ref();
     if let Some(schedule) = once.and_then(|once| once.schedule.as_ref())
         && let Work::Command(command) = &plan.work
     {
@@ -102,15 +102,15 @@ fn plan(
         log.database = Some(settings.dbname.clone());
     }
     let busy = options.lock.busy_status;
-    let mut request = request(options.lock, &settings, &program, pid)?;
-    request.nesting.may_appear = matches!(work, Work::Script(_));
+    let mut invocation = invocation(options.lock, &settings, &program, pid)?;
+    invocation.nesting.may_appear = matches!(work, Work::Script(_));
     Ok(Plan {
         login: Arc::new(Login {
             settings,
-            application: request.application.clone(),
-            lease: request.options.lease,
+            application: invocation.application.clone(),
+            lease: invocation.options.lease,
         }),
-        request: Arc::new(request),
+        invocation: Arc::new(invocation),
         work,
         job: options.job,
         log: log.clone(),
@@ -118,12 +118,12 @@ fn plan(
     })
 }
 
-pub fn request(
+pub fn invocation(
     options: LockOptions,
     settings: &Settings,
     program: &str,
     pid: Pid,
-) -> Result<Request, Fatal> {
+) -> Result<Invocation, Fatal> {
     // A name that an outer pglock gave its job is no name for our own connection.
     let tag = env::var("PGLOCK_TAG").ok();
     let name = settings
@@ -132,7 +132,7 @@ pub fn request(
         .filter(|&name| Some(name) != tag.as_deref());
     let run = RunId(super::settings::random()?);
     let application = application(name.unwrap_or(program), pid, options.keys.first(), run);
-    Ok(Request {
+    Ok(Invocation {
         keepalive: Keepalive::new(options.message.as_deref(), &options.keys, &application),
         application,
         location: settings.location(),

@@ -7,7 +7,7 @@ use anyhow::{Context, anyhow};
 
 use super::status::Fatal;
 use crate::cli::ConnectionOptions;
-use crate::pg::{IgnoredUrl, PasswordCommand, Settings};
+use crate::connecting::{IgnoredUrl, PasswordCommand, Settings};
 use crate::report;
 use crate::sys::SingleThreaded;
 

@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
+use crate::connecting::{DbError, DbErrorKind};
 use crate::outcome::{Failure, Outcome};
-use crate::pg::{DbError, DbErrorKind};
 use crate::report;
 
 pub fn code(code: u8) -> ExitStatus {

@@ -7,13 +7,13 @@ use nix::unistd::Pid;
 
 use super::status::{self, Fatal};
 use crate::cli::ConnectionOptions;
+use crate::connecting::Settings;
 use crate::job::NO_UNIX_SOCKET;
 use crate::job::tree::ancestry;
 use crate::key::spec::KeySpec;
 use crate::nest::client::{self, ControlClient};
 use crate::nest::protocol::Relation;
 use crate::outcome::Outcome;
-use crate::pg::Settings;
 use crate::{report, sys};
 
 pub fn run(

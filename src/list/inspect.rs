@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use super::entry::{self, Activity, Entry, State};
-use crate::db::backend::Backend;
-use crate::db::sql::{self, LOCKS, NOW, THIS_DATABASE};
-use crate::db::startup;
+use crate::backend::sql::{self, LOCKS, NOW, THIS_DATABASE};
+use crate::backend::startup;
+use crate::backend::transaction::Backend;
+use crate::connecting::{Answer, DbError, Dial};
 use crate::key::Key;
 use crate::key::derived::{FIRST_TICKET, LockMode};
 use crate::key::spec::KeySpec;
 use crate::key::tools::{self, Source};
-use crate::pg::{Answer, DbError, Dial};
 
 /// For `--list` and `--check`, which have nothing else to do.
 pub const LISTING_TIMEOUT: Duration = Duration::from_secs(30);

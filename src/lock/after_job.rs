@@ -9,9 +9,9 @@ use std::time::Duration;
 use super::messages::{LockEvent, OwnLock};
 use super::server::{Connected, Server};
 use super::worker::{Orders, Worker};
+use crate::connecting::DbError;
 use crate::key::Key;
 use crate::notice::Notice;
-use crate::pg::DbError;
 use crate::record::errors;
 use crate::record::own::OwnRows;
 use crate::record::row::Ending;
@@ -78,7 +78,7 @@ impl AfterJob {
                 can_only_wait,
                 pause,
             } => {
-                let keepalive = worker.request.options.lease.keepalive;
+                let keepalive = worker.invocation.options.lease.keepalive;
                 self.next_round = Some(worker.now() + pause.min(keepalive));
                 worker.send(LockEvent::SessionsRemain { can_only_wait });
             }

@@ -1,13 +1,13 @@
 //! `--check`: whether `-n` would get the lock. It reads `pg_locks`, and takes nothing.
 
-use crate::db::startup;
+use crate::backend::startup;
+use crate::connecting::{DbError, Dial};
+use crate::invocation::Invocation;
 use crate::key::set::LockSet;
 use crate::list::blocker::{self, Blocker};
 use crate::list::inspect;
 use crate::nest::client;
 use crate::nest::loans::Borrowed;
-use crate::pg::{DbError, Dial};
-use crate::request::Request;
 
 pub enum Availability {
     Free,
@@ -17,13 +17,13 @@ pub enum Availability {
     },
 }
 
-pub fn check(request: &Request, dial: Dial<'_>) -> Result<Availability, DbError> {
-    let options = &request.options;
+pub fn check(invocation: &Invocation, dial: Dial<'_>) -> Result<Availability, DbError> {
+    let options = &invocation.options;
     let (mut backend, keys) = startup::connect_resolving(dial, options.lease.ttl, &options.keys)?;
     let mut set = LockSet::new(&keys, options.sharing);
     let outers = client::outer_holders(&set.keys);
     let entries = inspect::required_on_keys(&mut backend, &set.all_keys())?;
-    Borrowed::default().take(request, keys[0], &mut set, outers, &entries)?;
+    Borrowed::default().take(invocation, keys[0], &mut set, outers, &entries)?;
     Ok(match blocker::find(&entries, &set, backend.pid) {
         Some(blocker) => Availability::Busy {
             location: backend.location().to_owned(),

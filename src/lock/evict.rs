@@ -7,20 +7,20 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::db::backend::Backend;
-use crate::db::session::CLEAR_NAME;
-use crate::db::sql::{self, LOCKS, THIS_DATABASE, is_superuser};
-use crate::db::startup;
+use crate::backend::session::CLEAR_NAME;
+use crate::backend::sql::{self, LOCKS, THIS_DATABASE, is_superuser};
+use crate::backend::startup;
+use crate::backend::transaction::Backend;
+use crate::connecting::{DbError, DbErrorKind, Dial};
+use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::derived::EVICT_CHANNEL;
 use crate::key::spec::KeySpec;
 use crate::list::entry::{Entry, State};
 use crate::list::inspect::{self, LISTING_TIMEOUT, LISTING_TTL};
-use crate::pg::{DbError, DbErrorKind, Dial};
 use crate::record::errors;
 use crate::record::row::Unfinished;
 use crate::record::trust::Record;
-use crate::request::RunId;
 use crate::time::Moment;
 
 /// Shorter than the pause of a leader that has been evicted, so that it is seen to have let go.

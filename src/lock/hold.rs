@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::holder::{Holder, end_backends};
 use super::messages::{LockEvent, Release};
 use super::worker::Worker;
+use crate::connecting::{DbError, Wake};
 use crate::key::derived::EVICT_CHANNEL;
 use crate::list::entry::State;
 use crate::list::inspect::Whom;
 use crate::notice::Notice;
-use crate::pg::{DbError, Wake};
 use crate::time::Moment;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -30,15 +30,15 @@ struct Schedule {
 /// Sends heartbeats and carries out orders, until the one to release the lock. Returns `None` if
 /// the monitor drops this worker instead.
 pub fn hold(worker: &Worker<'_>, holder: &mut Holder<'_>) -> Result<Option<Release>, DbError> {
-    let (now, request) = (worker.now(), worker.request);
+    let (now, invocation) = (worker.now(), worker.invocation);
     let mut schedule = Schedule {
         heartbeat: now + FIRST_HEARTBEAT,
         row_check: if holder.has_read_record {
-            now + request.options.lease.keepalive
+            now + invocation.options.lease.keepalive
         } else {
             now
         },
-        blocked_check: request.warns.then_some(now + SECOND),
+        blocked_check: invocation.warns.then_some(now + SECOND),
     };
     holder.server.start_holding();
     if !holder.tickets.is_empty() {
@@ -98,7 +98,7 @@ fn poll(
     if !found.has_record || worker.now() < schedule.row_check || rows.has_ended() {
         return Ok(());
     }
-    let mut pause = worker.request.options.lease.keepalive;
+    let mut pause = worker.invocation.options.lease.keepalive;
     match holder.server.keep_rows(rows) {
         Ok(true) => worker.send(LockEvent::Recorded),
         Ok(false) => {}
@@ -121,7 +121,7 @@ fn warn_of_blocked(
         return Ok(());
     }
     schedule.blocked_check = None;
-    let timeout = worker.request.options.lease.diagnostic_timeout();
+    let timeout = worker.invocation.options.lease.diagnostic_timeout();
     let entries = holder
         .server
         .entries(&holder.lock.set.all_keys(), Whom::Holders, timeout)?;

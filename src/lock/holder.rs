@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::after_job::AfterJob;
 use super::messages::{Grant, OwnLock};
 use super::server::{Server, Ticket};
-use crate::db::signal::BackendId;
-use crate::pg::{DbError, allow_rejection};
+use crate::backend::signal::BackendId;
+use crate::connecting::{DbError, allow_rejection};
 
 pub struct Holder<'a> {
     pub server: Box<dyn Server + 'a>,

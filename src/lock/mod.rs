@@ -19,9 +19,9 @@ mod release;
 pub mod server;
 pub mod worker;
 
+use crate::connecting::{DbError, DbErrorKind};
 use crate::notice::Notice;
 use crate::outcome::{Failure, Outcome};
-use crate::pg::{DbError, DbErrorKind};
 use crate::time::WaitPolicy;
 use acquire::error::AcquireError;
 use holder::Holder;
@@ -99,7 +99,7 @@ fn give_up(worker: &Worker<'_>, error: AcquireError) {
             return worker.send(LockEvent::Released);
         }
         AcquireError::Busy { location, blocker } => {
-            let timed_out = worker.request.options.wait != WaitPolicy::NoWait;
+            let timed_out = worker.invocation.options.wait != WaitPolicy::NoWait;
             (
                 Notice::Busy {
                     location,

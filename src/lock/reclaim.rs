@@ -13,14 +13,14 @@ use super::holder::{Holder, end_backends};
 use super::messages::{LockEvent, OwnLock};
 use super::server::{Claim, Server};
 use super::worker::{Orders, Worker};
-use crate::db::signal::BackendId;
-use crate::db::sql::AcquireMode;
+use crate::backend::signal::BackendId;
+use crate::backend::sql::AcquireMode;
+use crate::connecting::{DbError, allow_rejection};
 use crate::key::Key;
 use crate::list::entry::State;
 use crate::list::identity::Identity;
 use crate::list::inspect::Whom;
 use crate::notice::Notice;
-use crate::pg::{DbError, allow_rejection};
 use crate::time::Moment;
 
 /// The pause between tries grows from the first of these to the second.
@@ -141,7 +141,7 @@ impl<'a, 'b> Reclaimer<'a, 'b> {
 
     /// Returns `None` once the job is gone and the server holds nothing for us.
     fn run(mut self) -> Result<Option<Holder<'a>>, DbError> {
-        let (set, lease) = (&self.lost.set, self.worker.request.options.lease);
+        let (set, lease) = (&self.lost.set, self.worker.invocation.options.lease);
         // A shared lock is granted beside our old one, and an earlier try may have left its marker.
         let may_have_old_backends = set.shared || self.used.len() > 2;
         let mut has_lock = false;
@@ -197,7 +197,7 @@ impl<'a, 'b> Reclaimer<'a, 'b> {
             (now.since(self.began) / 4).clamp(PAUSES[0], PAUSES[1])
         };
         self.server
-            .idle(now + pause.min(self.worker.request.options.lease.keepalive))?;
+            .idle(now + pause.min(self.worker.invocation.options.lease.keepalive))?;
         Ok(())
     }
 
@@ -205,7 +205,7 @@ impl<'a, 'b> Reclaimer<'a, 'b> {
     /// answer. Only a job under `--survive` needs the lock on a connection that works. Returns
     /// whether it acted.
     fn replace_old_backend(&mut self, rivals: &Rivals, orders: &Orders) -> Result<bool, DbError> {
-        let lease = self.worker.request.options.lease;
+        let lease = self.worker.invocation.options.lease;
         if orders.release.is_none() {
             let patience = lease.keepalive.min(lease.until_expiry() / 24);
             let has_waited = self.worker.now().since(self.began) >= patience;
@@ -234,7 +234,7 @@ impl<'a, 'b> Reclaimer<'a, 'b> {
         if !is_releasing {
             self.cancel(&rivals.blocked_pglocks)?;
         }
-        let survives = self.worker.request.options.lease.survive.is_some() && !is_releasing;
+        let survives = self.worker.invocation.options.lease.survive.is_some() && !is_releasing;
         // Under `--survive` a contender starts no job within our lease, however slow it is.
         let is_taken = rivals.is_in_use || (rivals.is_held && !survives);
         if !is_taken && !is_releasing {
@@ -331,13 +331,13 @@ impl<'a, 'b> Reclaimer<'a, 'b> {
         let is_same = |used: &BackendId| {
             used.pid == claim.backend.pid && (used.started.is_none() || *used == claim.backend)
         };
-        claim.application == self.worker.request.application && self.used.iter().any(is_same)
+        claim.application == self.worker.invocation.application && self.used.iter().any(is_same)
     }
 
     /// The lock is ours again.
     fn hold(mut self, rivals: Rivals) -> Result<Holder<'a>, DbError> {
         self.server.drop_reclaim_markers()?;
-        if self.worker.request.options.xact {
+        if self.worker.invocation.options.xact {
             self.server.move_into_transaction(&self.lost.set)?;
         }
         let mut lock = OwnLock {

@@ -5,9 +5,9 @@ use std::time::Duration;
 use super::announcement::Announcement;
 use super::holder::Holder;
 use super::messages::Release;
+use crate::connecting::DbError;
 use crate::list::entry::{Entry, State};
 use crate::list::inspect::Whom;
-use crate::pg::DbError;
 
 /// How long the server gets to tell who is next in line.
 const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(2);

@@ -7,19 +7,19 @@ use std::time::Duration;
 
 use super::announcement::Announcement;
 use super::messages::{LockEvent, Order, OwnLock};
-use crate::db::backend::ServerInfo;
-use crate::db::signal::BackendId;
-use crate::db::sql::AcquireMode;
+use crate::backend::signal::BackendId;
+use crate::backend::sql::AcquireMode;
+use crate::backend::transaction::ServerInfo;
+use crate::connecting::{DbError, Notification, Wake};
+use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::list::entry::Entry;
 use crate::list::inspect::Whom;
 use crate::nest::info::OuterHolder;
 use crate::options::Once;
-use crate::pg::{DbError, Notification, Wake};
 use crate::record::own::OwnRows;
 use crate::record::row::{Ending, PastRun, Reading, Unfinished};
-use crate::request::RunId;
 use crate::sessions::cleanup::CleanupProgress;
 use crate::sessions::evidence::ServerClock;
 use crate::sessions::sockets::found::DeadSockets;
@@ -183,7 +183,7 @@ pub trait Server {
 
 pub struct Connected<'a> {
     pub server: Box<dyn Server + 'a>,
-    /// The request's keys in its order, including those that only the server can work out.
+    /// The keys in the order of the options, including those that only the server can work out.
     pub keys: Vec<Key>,
     /// Whether the first round trip tried for the set, and the slot if it won.
     pub has_tried: bool,

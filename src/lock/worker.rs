@@ -1,4 +1,4 @@
-//! A worker's request, its environment, and the orders that it has had.
+//! A worker's invocation, its environment, and the orders that it has had.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -6,14 +6,14 @@ use std::sync::mpsc::TryRecvError;
 
 use super::messages::{LockEvent, Order, Release};
 use super::server::Environment;
+use crate::invocation::Invocation;
 use crate::notice::Notice;
 use crate::record::row::Ending;
-use crate::request::Request;
 use crate::sessions::sockets::found::DeadSockets;
 use crate::time::Moment;
 
 pub struct Worker<'a> {
-    pub request: &'a Request,
+    pub invocation: &'a Invocation,
     pub environment: &'a dyn Environment,
     orders: RefCell<Orders>,
 }
@@ -32,9 +32,9 @@ pub struct Orders {
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(request: &'a Request, environment: &'a dyn Environment) -> Self {
+    pub fn new(invocation: &'a Invocation, environment: &'a dyn Environment) -> Self {
         Self {
-            request,
+            invocation,
             environment,
             orders: RefCell::default(),
         }

@@ -4,11 +4,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use super::info::{HeldKey, LockInfo, OuterHolder};
+use crate::connecting::{DbError, DbErrorKind};
+use crate::invocation::Invocation;
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::list::entry::{Entry, State};
-use crate::pg::{DbError, DbErrorKind};
-use crate::request::Request;
 
 #[derive(Default)]
 pub struct Borrowed {
@@ -37,7 +37,7 @@ impl Borrowed {
     /// server's `holders` have to agree.
     pub fn take(
         &mut self,
-        request: &Request,
+        invocation: &Invocation,
         main: Key,
         set: &mut LockSet,
         mut outers: Vec<OuterHolder>,
@@ -48,7 +48,7 @@ impl Borrowed {
         for &key in &set.keys {
             let survives_here = |outer: &OuterHolder| {
                 outer.info.has_any(&[key])
-                    && outer.info.survives_in.as_ref() == Some(&request.location)
+                    && outer.info.survives_in.as_ref() == Some(&invocation.location)
             };
             match find_lender(key, &outers, holders) {
                 Some(loan) => loans.push(loan),
@@ -66,11 +66,11 @@ impl Borrowed {
                 )));
             }
             if held.key == main {
-                if let Some(once) = &request.options.once {
+                if let Some(once) = &invocation.options.once {
                     return Err(DbErrorKind::Settings.because(format_args!(
                         "{} cannot be used inside a pglock that holds {}; give it to the outer one",
                         once.option(),
-                        request.options.keys[0]
+                        invocation.options.keys[0]
                     )));
                 }
                 self.token = outer.token;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use crate::db::backend::Backend;
-use crate::pg::DbError;
+use crate::backend::transaction::Backend;
+use crate::connecting::DbError;
 
 /// Whether this error comes of a table lock or of a restore, and so will pass.
 pub fn is_passing(error: &DbError) -> bool {

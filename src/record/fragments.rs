@@ -1,7 +1,7 @@
 //! The pieces that the statements on the record have in common.
 
-use crate::db::backend::ServerInfo;
-use crate::db::sql::join;
+use crate::backend::sql::join;
+use crate::backend::transaction::ServerInfo;
 use crate::text::{in_ascii, sql_literal};
 
 /// How many finished rows a key keeps. The view `expired_runs` has the same number.

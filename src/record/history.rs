@@ -8,15 +8,15 @@ use super::fragments::{REMAINING_WAIT, SETTINGS, STARTED, encoded_literal, liter
 use super::period::ID_PATTERN;
 use super::row::PastRun;
 use super::trust::{Record, require};
-use crate::db::backend::Backend;
-use crate::db::startup;
+use crate::backend::startup;
+use crate::backend::transaction::Backend;
+use crate::connecting::{DbError, Dial, Row};
+use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::spec::KeySpec;
 use crate::list::entry::State;
 use crate::list::identity::Identity;
 use crate::list::inspect::{self, LISTING_TTL};
-use crate::pg::{DbError, Dial, Row};
-use crate::request::RunId;
 
 /// The server sorts the whole record before it sends the first row.
 const HISTORY_TIMEOUT: Duration = Duration::from_secs(600);

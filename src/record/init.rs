@@ -6,9 +6,9 @@ use postgres::error::SqlState;
 
 use super::fragments::AGE;
 use super::trust::{Record, require};
-use crate::db::startup;
+use crate::backend::startup;
+use crate::connecting::{DbError, Dial};
 use crate::list::inspect::LISTING_TTL;
-use crate::pg::{DbError, Dial};
 
 pub const SCHEMA: &str = include_str!("schema.sql");
 /// Taking a record over copies its rows.

@@ -5,14 +5,14 @@ use std::time::Duration;
 use super::fragments::{AGE, KEPT, REMAINING_WAIT, SETTINGS, STARTED, literals};
 use super::row::{Reading, Unfinished};
 use super::trust::Record;
-use crate::db::backend::Backend;
-use crate::db::sql::join;
+use crate::backend::sql::join;
+use crate::backend::transaction::Backend;
+use crate::connecting::{Answer, DbError, Row};
+use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::key::spec::KeySpec;
 use crate::lease::{LONGEST_TTL, Lease};
-use crate::pg::{Answer, DbError, Row};
-use crate::request::RunId;
 use crate::text::sql_literal;
 
 impl Record {

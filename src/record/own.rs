@@ -10,13 +10,13 @@ use super::fragments::{AGE, KEPT, REMAINING_WAIT, SETTINGS, encoded_literal, lit
 use super::period::ID_PATTERN;
 use super::row::Ending;
 use super::trust::Record;
-use crate::db::backend::{Backend, ServerInfo};
-use crate::db::durable;
+use crate::backend::durable;
+use crate::backend::transaction::{Backend, ServerInfo};
+use crate::connecting::{Answer, DbError, DbErrorKind};
+use crate::invocation::{Invocation, RunId};
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::lease::Lease;
-use crate::pg::{Answer, DbError, DbErrorKind};
-use crate::request::{Request, RunId};
 use crate::sys;
 use crate::text::without_password;
 
@@ -45,9 +45,9 @@ struct Written {
 }
 
 impl OwnRows {
-    /// `keys` are the request's, in its order.
-    pub fn new(request: &Request, keys: &[Key], held: &LockSet, server: &ServerInfo) -> Self {
-        let options = &request.options;
+    /// `keys` are all of the invocation's, in its order.
+    pub fn new(invocation: &Invocation, keys: &[Key], held: &LockSet, server: &ServerInfo) -> Self {
+        let options = &invocation.options;
         let optional =
             |value: Option<&str>| value.map_or("NULL".into(), |it| encoded_literal(it, server));
         let id = options.once.as_ref().map(|once| once.id.as_str());
@@ -59,7 +59,7 @@ impl OwnRows {
                 _ => "NULL".into(),
             };
             let (once, tag) = if key == keys[0] {
-                (id, request.tag(key, &server.database))
+                (id, invocation.tag(key, &server.database))
             } else {
                 (None, None)
             };
@@ -71,8 +71,8 @@ impl OwnRows {
                 optional(once),
                 optional(tag.as_deref()),
                 encoded_literal(&sys::host_name(), server),
-                request.pid,
-                encoded_literal(&request.program, server),
+                invocation.pid,
+                encoded_literal(&invocation.program, server),
             )
         };
         let has_id = |id: &str| {
@@ -83,7 +83,7 @@ impl OwnRows {
             )
         };
         Self {
-            process: request.run,
+            process: invocation.run,
             held: held.clone(),
             lease: options.lease,
             rows: held.all_keys().into_iter().map(row).collect(),
@@ -336,13 +336,17 @@ fn trim(keys: &[Key]) -> String {
 }
 
 /// Ends whichever rows this process has left unfinished.
-pub fn end_all(request: &Request, backend: &mut Backend, ending: Ending) -> Result<(), DbError> {
-    let timeout = request.options.lease.write_timeout();
-    if !request.options.no_record
+pub fn end_all(
+    invocation: &Invocation,
+    backend: &mut Backend,
+    ending: Ending,
+) -> Result<(), DbError> {
+    let timeout = invocation.options.lease.write_timeout();
+    if !invocation.options.no_record
         && Record::open(backend, timeout)?.is_some_and(|it| it.is_trusted())
     {
         backend.write(
-            &update(ending, &is_of_process(request.run)),
+            &update(ending, &is_of_process(invocation.run)),
             "local",
             timeout,
         )?;

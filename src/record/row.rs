@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::list::entry::Entry;
-use crate::request::RunId;
 
 /// A row with no end, which nobody has waited out. Its job may be running.
 #[derive(Clone, Debug, PartialEq, Eq)]

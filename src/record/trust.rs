@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use crate::db::backend::Backend;
-use crate::db::sql::{RECORD, is_superuser};
-use crate::pg::{Answer, DbError, DbErrorKind, Row};
+use crate::backend::sql::{RECORD, is_superuser};
+use crate::backend::transaction::Backend;
+use crate::connecting::{Answer, DbError, DbErrorKind, Row};
 
 const RELATIONS: &str = "relnamespace = to_regnamespace('pglock') \
     AND relname = ANY ('{runs,runs_pkey,format_1,own_runs,unfinished_runs,expired_runs}')";

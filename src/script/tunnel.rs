@@ -5,9 +5,9 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::unistd::Pid;
 
+use crate::connecting::tcp_ends;
 use crate::job::spared::Spared;
 use crate::job::tree::Children;
-use crate::pg::tcp_ends;
 use crate::sys::{self, Process};
 use crate::time::Moment;
 

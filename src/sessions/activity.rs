@@ -5,11 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::evidence::{ServerClock, SocketAddress};
-use crate::db::backend::Backend;
-use crate::db::signal::BackendId;
-use crate::db::sql::{BACKEND_START, LOCKS, NOW};
+use crate::backend::signal::BackendId;
+use crate::backend::sql::{BACKEND_START, LOCKS, NOW};
+use crate::backend::transaction::Backend;
+use crate::connecting::{DbError, Row};
 use crate::list::identity::Identity;
-use crate::pg::{DbError, Row};
 use crate::sys::{self, TcpSocket, TcpState, UnixSocket};
 use crate::time::Moment;
 

@@ -16,10 +16,10 @@ use super::matching::{self, IN_FLIGHT, Verdict};
 use super::sockets::found::DeadSockets;
 use super::tag::key_tag;
 use super::targets::{Stage, Targets};
-use crate::db::backend::Backend;
-use crate::db::sql::join;
+use crate::backend::sql::join;
+use crate::backend::transaction::Backend;
+use crate::connecting::DbError;
 use crate::key::Key;
-use crate::pg::DbError;
 use crate::text::sql_literal;
 use crate::time::Moment;
 

@@ -571,7 +571,7 @@ mod tests {
     //! seen. These have it on another.
 
     use super::*;
-    use crate::db::signal::BackendId;
+    use crate::backend::signal::BackendId;
 
     fn at(millis: u64) -> Moment {
         Moment(Duration::from_millis(millis))

@@ -7,9 +7,9 @@ use postgres::error::SqlState;
 
 use super::activity::{Session, Sessions};
 use super::matching::{Matches, Verdict};
-use crate::db::backend::Backend;
-use crate::db::signal::{self, BackendId};
-use crate::pg::DbError;
+use crate::backend::signal::{self, BackendId};
+use crate::backend::transaction::Backend;
+use crate::connecting::DbError;
 use crate::time::Moment;
 
 /// How long a session gets to act on a cancel before it is terminated.

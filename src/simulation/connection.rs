@@ -9,9 +9,11 @@ use postgres::error::SqlState;
 
 use super::link::{ModelLink, Thread, broken};
 use super::world::{KEYS, World, millis};
-use crate::db::backend::ServerInfo;
-use crate::db::signal::BackendId;
-use crate::db::sql::AcquireMode;
+use crate::backend::signal::BackendId;
+use crate::backend::sql::AcquireMode;
+use crate::backend::transaction::ServerInfo;
+use crate::connecting::{DbError, DbErrorKind, Notification, Wake};
+use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::derived::{FIRST_TICKET, LockMode, TICKET_STEP};
 use crate::key::set::LockSet;
@@ -24,10 +26,8 @@ use crate::lock::server::{
 };
 use crate::nest::info::OuterHolder;
 use crate::options::Once;
-use crate::pg::{DbError, DbErrorKind, Notification, Wake};
 use crate::record::own::OwnRows;
 use crate::record::row::{Ending, PastRun, Reading, Unfinished};
-use crate::request::RunId;
 use crate::sessions::cleanup::CleanupProgress;
 use crate::sessions::evidence::ServerClock;
 use crate::sessions::sockets::found::DeadSockets;
@@ -81,12 +81,12 @@ impl<'a> ModelServer<'a> {
         rows: &OwnRows,
         condition: impl Fn(&World) -> bool,
     ) -> Result<bool, DbError> {
-        let (request, held) = (self.link.thread.request, rows.held());
+        let (invocation, held) = (self.link.thread.invocation, rows.held());
         self.link.ask(|world, _| {
             if world.database.record_created.is_none() || !condition(world) {
                 return false;
             }
-            let run = request.run.numbered(world.random.u32(..));
+            let run = invocation.run.numbered(world.random.u32(..));
             for key in held.all_keys() {
                 world.database.unfinished.push(Unfinished {
                     run,
@@ -96,7 +96,7 @@ impl<'a> ModelServer<'a> {
                         .slots
                         .filter(|slots| slots.key == key)
                         .map(|slots| slots.first),
-                    lease: request.options.lease.until_expiry(),
+                    lease: invocation.options.lease.until_expiry(),
                     host: None,
                     pid: None,
                     description: String::new(),
@@ -151,7 +151,7 @@ impl Environment for Thread<'_> {
     }
 
     fn connect(&self, first_try: Option<&LockSet>) -> Result<Connected<'_>, DbError> {
-        let options = &self.request.options;
+        let options = &self.invocation.options;
         let mut server = ModelServer::new(self.log_in(options.lease.ttl)?);
         let slot = match first_try {
             Some(set) => server.take(set, AcquireMode::IfNoWaiters)?,
@@ -510,7 +510,7 @@ impl Server for ModelServer<'_> {
     }
 
     fn write_start_if_clear(&mut self, rows: &OwnRows) -> Result<bool, DbError> {
-        let start_delay = self.link.thread.request.options.lease.start_delay();
+        let start_delay = self.link.thread.invocation.options.lease.start_delay();
         self.write_rows(rows, |world| {
             record_age(world).is_some_and(|age| age >= start_delay)
                 && !world
@@ -545,7 +545,7 @@ impl Server for ModelServer<'_> {
     fn heartbeat(&mut self, _lock: &OwnLock) -> Result<Moment, DbError> {
         self.link
             .ask(|world, pid| world.database.sessions[pid].channels.clear())?;
-        Ok(self.link.last_ack_sent_at + self.link.thread.request.options.lease.keepalive)
+        Ok(self.link.last_ack_sent_at + self.link.thread.invocation.options.lease.keepalive)
     }
 
     fn poll_as_holder(&mut self, _keys: &[Key]) -> Result<Option<HolderPoll>, DbError> {
@@ -558,7 +558,7 @@ impl Server for ModelServer<'_> {
     }
 
     fn keep_rows(&mut self, rows: &OwnRows) -> Result<bool, DbError> {
-        let own = self.link.thread.request.run;
+        let own = self.link.thread.invocation.run;
         self.write_rows(rows, |world| {
             !world
                 .database
@@ -589,7 +589,7 @@ impl Server for ModelServer<'_> {
 
     fn write_end(&mut self, rows: &OwnRows, _ending: Ending) -> Result<(), DbError> {
         rows.note_end();
-        let own = self.link.thread.request.run;
+        let own = self.link.thread.invocation.run;
         if self
             .link
             .thread

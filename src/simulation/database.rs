@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use crate::db::sql::AcquireMode;
+use crate::backend::sql::AcquireMode;
+use crate::connecting::Notification;
 use crate::key::Key;
 use crate::key::set::LockSet;
-use crate::pg::Notification;
 use crate::record::row::Unfinished;
 use crate::time::Moment;
 

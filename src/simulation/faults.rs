@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::database::ModelSession;
 use super::world::{Fault, Happening, KEYS, World};
+use crate::connecting::Notification;
 use crate::key::Key;
 use crate::key::set::{LockSet, Sharing};
 use crate::lock::announcement::Announcement;
-use crate::pg::Notification;
 
 impl World {
     pub fn open_session(&mut self, owner: Option<usize>, application: &str) -> Option<usize> {

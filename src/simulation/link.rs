@@ -6,15 +6,15 @@ use std::time::Duration;
 use corosensei::Yielder;
 
 use super::world::World;
+use crate::connecting::{DbError, DbErrorKind};
+use crate::invocation::Invocation;
 use crate::lock::messages::LockEvent;
-use crate::pg::{DbError, DbErrorKind};
-use crate::request::Request;
 use crate::time::Moment;
 
 pub struct Thread<'a> {
     pub world: &'a RefCell<World>,
     pub yielder: &'a Yielder<(), ()>,
-    pub request: &'a Request,
+    pub invocation: &'a Invocation,
     pub who: usize,
     pub number: usize,
 }
@@ -63,7 +63,8 @@ impl Thread<'_> {
             world.now + world.transit(self.who) + world.contenders[self.who].login_time
         });
         self.wait(Some(arrival), |_| false);
-        let pid = self.with(|world| world.open_session(Some(self.who), &self.request.application));
+        let pid =
+            self.with(|world| world.open_session(Some(self.who), &self.invocation.application));
         Ok(ModelLink {
             thread: self,
             pid: pid.ok_or_else(broken)?,

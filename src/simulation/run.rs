@@ -8,7 +8,7 @@ use std::time::Duration;
 use corosensei::Coroutine;
 
 use super::link::Thread;
-use super::schedule::any_request;
+use super::schedule::any_invocation;
 use super::world::{Happening, ScheduleKind, Task, World};
 use crate::lock;
 use crate::lock::worker::Worker;
@@ -131,22 +131,22 @@ fn start_thread(
     task: Task,
 ) -> Coroutine<(), (), ()> {
     Coroutine::new(move |yielder, ()| {
-        let mut request = Rc::clone(&world.borrow().contenders[who].request);
+        let mut invocation = Rc::clone(&world.borrow().contenders[who].invocation);
         if let Task::Nest = task {
             let options = LockOptions {
                 wait: WaitPolicy::Leader,
-                ..request.options.clone()
+                ..invocation.options.clone()
             };
-            request = Rc::new(any_request(options, who + 100));
+            invocation = Rc::new(any_invocation(options, who + 100));
         }
         let thread = Thread {
             world: &world,
             yielder,
-            request: &request,
+            invocation: &invocation,
             who,
             number,
         };
-        let worker = Worker::new(&request, &thread);
+        let worker = Worker::new(&invocation, &thread);
         match task {
             Task::Acquire { after_loss } => lock::run(&worker, after_loss),
             Task::Reclaim(lost) => lock::run_reclaimer(&worker, &lost),

@@ -9,6 +9,7 @@ use super::world::ScheduleKind::{
     Mixed, NewRecord, NoRevocation, Record, Revocation, ShortOutage, Surviving,
 };
 use super::world::{Contender, Fault, Happening, Job, LAST_CALL, OUTAGE, World, millis};
+use crate::invocation::{Invocation, Nesting, RunId};
 use crate::job::signals::Origin;
 use crate::key::set::Sharing;
 use crate::key::spec::KeySpec;
@@ -16,17 +17,16 @@ use crate::lease::Lease;
 use crate::list::identity::{self, Keepalive};
 use crate::lock::messages::StandingOrders;
 use crate::options::{JobOptions, LockOptions};
-use crate::request::{Nesting, Request, RunId};
 use crate::time::{Moment, WaitPolicy};
 
 /// Faults and arrivals happen before this.
 const ACTIVE_MILLIS: u64 = 12_000;
 
-/// The request of a pglock with this process id.
-pub fn any_request(options: LockOptions, pid: usize) -> Request {
+/// The invocation of a pglock with this process id.
+pub fn any_invocation(options: LockOptions, pid: usize) -> Invocation {
     let run = RunId((pid as u128) << 104);
     let application = identity::application("job", "host", pid as u32, None, &run.mark());
-    Request {
+    Invocation {
         keepalive: Keepalive::new(None, &options.keys, &application),
         options,
         location: String::new(),
@@ -84,7 +84,7 @@ impl World {
                     Sharing::Shared
                 };
             }
-            let contender = self.any_contender(any_request(options, who), mix);
+            let contender = self.any_contender(any_invocation(options, who), mix);
             self.contenders.push(contender);
             self.schedule(arrival, Happening::Arrive(who));
             self.schedule(LAST_CALL, Happening::Signal(who, SIGTERM, Origin::Process));
@@ -141,10 +141,10 @@ impl World {
         self.one_in(4).then(|| self.any_time(most_millis))
     }
 
-    fn any_contender(&mut self, request: Request, mix: Mix) -> Contender {
+    fn any_contender(&mut self, invocation: Invocation, mix: Mix) -> Contender {
         let zero = Moment(Duration::ZERO);
         Contender {
-            request: Rc::new(request),
+            invocation: Rc::new(invocation),
             job_options: JobOptions {
                 min_hold: self.sometimes(3000).unwrap_or_default(),
                 wait_all: self.one_in(2),

@@ -7,12 +7,12 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::database::Database;
+use crate::invocation::Invocation;
 use crate::job::signals::Origin;
 use crate::key::Key;
 use crate::lock::messages::{Grant, Order, OwnLock, StandingOrders};
 use crate::nest::info::LockInfo;
 use crate::options::{JobOptions, LockOptions};
-use crate::request::Request;
 use crate::supervisor::machine::{Event, Machine};
 use crate::time::Moment;
 
@@ -65,7 +65,7 @@ pub enum ScheduleKind {
 
 /// One pglock.
 pub struct Contender {
-    pub request: Rc<Request>,
+    pub invocation: Rc<Invocation>,
     pub job_options: JobOptions,
     pub is_at_terminal: bool,
     /// It polls, with no place in line.
@@ -236,7 +236,7 @@ impl World {
 
 impl Contender {
     pub fn options(&self) -> &LockOptions {
-        &self.request.options
+        &self.invocation.options
     }
 }
 

@@ -12,7 +12,8 @@ use nix::unistd::{Pid, setpgid, setsid};
 use super::containers::Containers;
 use super::plan::{CommandLine, Plan};
 use super::shutdown_watch::ShutdownWatch;
-use crate::db::redial::Login;
+use crate::backend::redial::Login;
+use crate::invocation::Invocation;
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::pause::{Pause, Stopped};
 use crate::job::process::{CommandTree, ProcessGroupPolicy};
@@ -22,7 +23,6 @@ use crate::job::tree::{Children, StopSignal, Tree};
 use crate::nest::info::LockInfo;
 use crate::outcome::Failure;
 use crate::report::{self, systemd};
-use crate::request::Request;
 use crate::script::follow::{self, Script, Stderr};
 use crate::script::tree::ScriptTree;
 use crate::sessions::evidence::JobEnd;
@@ -78,7 +78,7 @@ pub struct Changes {
 pub fn variables(
     info: &LockInfo,
     tag: Option<String>,
-    request: &Request,
+    invocation: &Invocation,
 ) -> Vec<(&'static str, Variable)> {
     let set = |value: Option<String>| value.map_or(Variable::Unset, Variable::Text);
     let mut variables = vec![
@@ -96,7 +96,7 @@ pub fn variables(
             set(info.token.map(|token| token.to_string())),
         ),
     ];
-    if let Some(once) = &request.options.once {
+    if let Some(once) = &invocation.options.once {
         variables.push(("PGLOCK_ONCE", Variable::Text(once.id.clone())));
     }
     if let Some(tag) = tag {
@@ -104,14 +104,14 @@ pub fn variables(
         variables
             .extend(["PGAPPNAME", "PGLOCK_TAG"].map(|name| (name, Variable::Text(tags.clone()))));
     }
-    if systemd::names("LISTEN_PID", request.pid) {
+    if systemd::names("LISTEN_PID", invocation.pid) {
         // The second is another name for the same process, and is checked only if it is there.
         variables.extend([
             ("LISTEN_PID", Variable::OwnPid),
             ("LISTEN_PIDFDID", Variable::Unset),
         ]);
     }
-    if systemd::names("WATCHDOG_PID", request.pid) {
+    if systemd::names("WATCHDOG_PID", invocation.pid) {
         variables.push(("WATCHDOG_PID", Variable::OwnPid));
     }
     variables
@@ -128,7 +128,7 @@ impl<'a> JobHandle<'a> {
     ) -> Result<Self, Failure> {
         let program = command.argv[0].display();
         let job = CommandTree::spawn(&command.argv, variables, group, inherited, switch);
-        leave_callers_group(plan.request.options.wait);
+        leave_callers_group(plan.invocation.options.wait);
         let job = job.map_err(|error| {
             let (failure, message) = command.explain(&error);
             failed(failure, message)

@@ -49,7 +49,7 @@ impl<'a> LockHandle<'a> {
     }
 
     pub fn acquire(&mut self, after_loss: bool) -> anyhow::Result<()> {
-        let worker = WorkerThread::acquire(&self.plan.request, &self.plan.login, after_loss);
+        let worker = WorkerThread::acquire(&self.plan.invocation, &self.plan.login, after_loss);
         self.worker = Some(worker.context("cannot start a thread")?);
         Ok(())
     }
@@ -67,7 +67,7 @@ impl<'a> LockHandle<'a> {
         } else if let Some(lost) = self.grant.as_ref().and_then(|grant| grant.own.clone()) {
             orders.extend(self.standing_orders.all());
             self.reclaimer =
-                WorkerThread::reclaim(&self.plan.request, &self.plan.login, orders, lost).ok();
+                WorkerThread::reclaim(&self.plan.invocation, &self.plan.login, orders, lost).ok();
         }
     }
 

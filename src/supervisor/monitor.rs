@@ -15,6 +15,7 @@ use super::lock_handle::LockHandle;
 use super::machine::{Action, Event, Machine};
 use super::notify_relay::NotifyRelay;
 use super::plan::{Plan, Work};
+use crate::connecting::last_answer_at;
 use crate::job;
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::process::ProcessGroupPolicy;
@@ -26,7 +27,6 @@ use crate::nest::info::{LockInfo, ScriptHold};
 use crate::nest::socket::ControlSocket;
 use crate::notice::Notice;
 use crate::outcome::{Failure, Outcome};
-use crate::pg::last_answer_at;
 use crate::report::log::LogEntry;
 use crate::report::run::RunReport;
 use crate::report::systemd::Systemd;
@@ -102,8 +102,8 @@ impl<'a> Monitor<'a> {
         let at_terminal = matches!(group, ProcessGroupPolicy::Share(_));
         let machine = Machine::new(plan.policy(at_terminal, inherited.ignored()));
         sys::become_subreaper().context(job::NO_SUBREAPER)?;
-        let is_leader = matches!(plan.request.options.wait, WaitPolicy::Leader);
-        let systemd = Systemd::from_environment(plan.request.pid, is_leader);
+        let is_leader = matches!(plan.invocation.options.wait, WaitPolicy::Leader);
+        let systemd = Systemd::from_environment(plan.invocation.pid, is_leader);
         let mut monitor = Self {
             plan,
             machine,
@@ -235,7 +235,7 @@ impl<'a> Monitor<'a> {
 
     /// The timer wakes a monitor that was stopped or suspended, in time for its heartbeat.
     fn set_timer(&mut self, until: Option<Moment>) {
-        let lease = &self.plan.request.options.lease;
+        let lease = &self.plan.invocation.options.lease;
         let soonest = Moment::after(lease.until_expiry() / 24);
         let overdue = self
             .machine
@@ -420,7 +420,8 @@ impl<'a> Monitor<'a> {
             .log_entry
             .take()
             .or_else(|| Some(self.plan.log.as_ref()?.entry()));
-        self.report.wait_begins(self.plan.request.nesting.is_likely);
+        self.report
+            .wait_begins(self.plan.invocation.nesting.is_likely);
         match &self.plan.work {
             // Without the socket a nested pglock waits like any other, which is safe.
             Work::Command(_) => {
@@ -441,9 +442,9 @@ impl<'a> Monitor<'a> {
     }
 
     fn lock_info(&self) -> Option<LockInfo> {
-        let (request, mut info) = (&self.plan.request, self.lock.grant()?.info.clone());
+        let (invocation, mut info) = (&self.plan.invocation, self.lock.grant()?.info.clone());
         if let Work::Script(_) = self.plan.work {
-            let typed = request
+            let typed = invocation
                 .options
                 .keys
                 .iter()
@@ -451,7 +452,7 @@ impl<'a> Monitor<'a> {
                 .collect();
             info.hold = Some(ScriptHold {
                 typed,
-                location: request.location.clone(),
+                location: invocation.location.clone(),
             });
         }
         Some(info)
@@ -488,8 +489,8 @@ impl<'a> Monitor<'a> {
             }
             Work::Command(command) => {
                 let database = self.lock.grant().map_or("", |grant| &grant.database);
-                let tag = plan.request.tag(info.keys[0].key, database);
-                let mut variables = job_handle::variables(&info, tag, &plan.request);
+                let tag = plan.invocation.tag(info.keys[0].key, database);
+                let mut variables = job_handle::variables(&info, tag, &plan.invocation);
                 if let Some(relay) = &self.notify_relay {
                     variables.push(("NOTIFY_SOCKET", Variable::Text(relay.address.clone())));
                 }
@@ -511,7 +512,7 @@ impl<'a> Monitor<'a> {
     }
 
     fn end_sessions(&mut self, end: JobEnd) {
-        let is_tagged = self.plan.request.options.tag_sessions;
+        let is_tagged = self.plan.invocation.options.tag_sessions;
         match self
             .job
             .as_mut()

@@ -127,7 +127,7 @@ impl Parent<'_> {
         tree.freeze(None);
         let mut containers = Containers::default();
         containers.scan(|| tree.frozen());
-        let request = &self.plan.request;
+        let invocation = &self.plan.invocation;
         let began_at = Moment(Process::find(Pid::this()).started);
         let ports = self.plan.login.settings.ports();
         let mut sockets =
@@ -173,7 +173,7 @@ impl Parent<'_> {
                 .min()
         };
         orphaned::clean_up(
-            request,
+            invocation,
             &self.plan.login,
             sockets,
             ending,

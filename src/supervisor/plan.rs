@@ -6,7 +6,8 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 
 use super::machine::{self, Policy};
-use crate::db::redial::Login;
+use crate::backend::redial::Login;
+use crate::invocation::Invocation;
 use crate::job::missing;
 use crate::job::tree::StopSignal;
 use crate::options::JobOptions;
@@ -14,11 +15,10 @@ use crate::outcome::{Failure, Outcome, shell_status};
 use crate::record::row::Ending;
 use crate::report::log::{LogEntry, RunLog};
 use crate::report::subject::{JobKind, Subject};
-use crate::request::Request;
 use crate::script::follow::Script;
 
 pub struct Plan {
-    pub request: Arc<Request>,
+    pub invocation: Arc<Invocation>,
     pub login: Arc<Login>,
     pub work: Work,
     pub job: JobOptions,
@@ -62,7 +62,7 @@ impl Plan {
             Work::Script(_) => machine::WorkKind::Script,
         };
         Policy {
-            lock: self.request.options.clone(),
+            lock: self.invocation.options.clone(),
             job: self.job,
             ignored,
             work,
@@ -112,7 +112,7 @@ impl Plan {
         Subject {
             program,
             job,
-            ..Subject::new(&self.request.options)
+            ..Subject::new(&self.invocation.options)
         }
     }
 }

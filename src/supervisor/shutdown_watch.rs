@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 
-use crate::db::redial::Login;
-use crate::pg::{self, Address};
+use crate::backend::redial::Login;
+use crate::connecting::{self, Address};
 use crate::sys::{self, TcpState};
 use crate::time::Moment;
 
@@ -57,7 +57,9 @@ fn watch(paused: &[Pid], login: &Login, ports: &[u16], shared: &Weak<Mutex<HashS
         let addresses: HashSet<&Address> = sockets.iter().map(|it| &servers[&it.1]).collect();
         for address in addresses {
             // A shutdown cannot be called off.
-            if !shutting_down.contains(address) && pg::is_shutting_down(address, user, database) {
+            if !shutting_down.contains(address)
+                && connecting::is_shutting_down(address, user, database)
+            {
                 shutting_down.insert(address.clone());
             }
         }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::error::AcquireError;
 use super::queue::Queue;
-use crate::db::sql::AcquireMode;
+use crate::backend::sql::AcquireMode;
+use crate::connecting::{DbError, DbErrorKind};
 use crate::key::Key;
 use crate::key::set::{LockSet, Sharing};
 use crate::list::blocker::{self, Blocker, Reason};
@@ -13,7 +14,6 @@ use crate::lock::server::Server;
 use crate::lock::worker::Worker;
 use crate::nest::info::{HeldKey, LockInfo};
 use crate::nest::loans::{Borrowed, Borrowing};
-use crate::pg::{DbError, DbErrorKind};
 use crate::time::Moment;
 
 /// How long the server gets for a statement that the lock does not depend on.
@@ -26,7 +26,7 @@ const CONFIRM_TIMEOUT: Duration = Duration::from_secs(4);
 pub struct Attempt<'a> {
     worker: &'a Worker<'a>,
     pub server: Box<dyn Server + 'a>,
-    /// In the order of the request's keys.
+    /// In the order of the options.
     pub keys: Vec<Key>,
     /// What is left to take, once outer holders have been asked.
     pub set: LockSet,
@@ -46,7 +46,7 @@ impl<'a> Attempt<'a> {
     /// Connects, and wherever it can, tries for the lock in the first round trip.
     pub fn open(worker: &'a Worker<'a>) -> Result<Self, DbError> {
         let connected = worker.environment.connect(first_try(worker).as_ref())?;
-        let set = LockSet::new(&connected.keys, worker.request.options.sharing);
+        let set = LockSet::new(&connected.keys, worker.invocation.options.sharing);
         Ok(Self {
             worker,
             held: connected.slot.map(|slot| set.with_slot(slot)),
@@ -80,7 +80,7 @@ impl<'a> Attempt<'a> {
             ));
         };
         self.borrowed.take(
-            self.worker.request,
+            self.worker.invocation,
             self.keys[0],
             &mut self.set,
             outers,
@@ -124,7 +124,7 @@ impl<'a> Attempt<'a> {
     }
 
     fn find_blocker(&mut self, whom: Whom) -> Result<Option<Box<Blocker>>, DbError> {
-        let (now, options) = (self.worker.now(), &self.worker.request.options);
+        let (now, options) = (self.worker.now(), &self.worker.invocation.options);
         let end = options
             .wait
             .deadline()
@@ -164,13 +164,13 @@ impl<'a> Attempt<'a> {
 
     /// What nested pglocks are told. `own` is what we hold ourselves.
     pub fn lock_info(&self, own: &LockSet, token: Option<i64>) -> LockInfo {
-        let request = self.worker.request;
+        let invocation = self.worker.invocation;
         let mut keys = Vec::new();
         for &key in &own.keys {
             keys.push(HeldKey {
                 key,
                 backend: self.server.backend_pid(),
-                application: request.application.clone(),
+                application: invocation.application.clone(),
             });
         }
         keys.extend(self.borrowed.keys.iter().cloned());
@@ -182,12 +182,12 @@ impl<'a> Attempt<'a> {
             slot: slot.map(|slot| (self.keys[0], slot)),
             token,
             hold: None,
-            survives_in: request
+            survives_in: invocation
                 .options
                 .lease
                 .survive
                 .is_some()
-                .then(|| request.location.clone()),
+                .then(|| invocation.location.clone()),
         }
     }
 }
@@ -199,7 +199,7 @@ pub enum Try {
 
 /// The set to try for in the first round trip, unless something has to come first.
 fn first_try(worker: &Worker<'_>) -> Option<LockSet> {
-    let options = &worker.request.options;
+    let options = &worker.invocation.options;
     // An ID that has run takes no lock, which could make another host skip its own.
     if options.once.is_some() {
         return None;
@@ -207,7 +207,7 @@ fn first_try(worker: &Worker<'_>) -> Option<LockSet> {
     let keys = options.known_keys()?;
     // A try could win a free slot where the outer holder's should be borrowed, or the key itself
     // while an outer holder is taking it back.
-    let asks_outers_first = worker.request.nesting.is_likely
+    let asks_outers_first = worker.invocation.nesting.is_likely
         || options.lease.survive.is_some()
         || matches!(options.sharing, Sharing::Slots(_));
     if asks_outers_first

@@ -1,7 +1,7 @@
 //! Why a waiter ends without the lock.
 
+use crate::connecting::DbError;
 use crate::list::blocker::Blocker;
-use crate::pg::DbError;
 use crate::record::row::PastRun;
 
 pub enum AcquireError {

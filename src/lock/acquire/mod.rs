@@ -23,7 +23,7 @@ use std::time::Duration;
 use super::holder::Holder;
 use super::messages::{Grant, LockEvent, OwnLock};
 use super::worker::Worker;
-use crate::pg::{DbError, DbErrorKind};
+use crate::connecting::{DbError, DbErrorKind};
 use attempt::Attempt;
 use error::AcquireError;
 use start::Start;
@@ -55,7 +55,7 @@ pub fn acquire<'a>(worker: &'a Worker<'a>, after_loss: bool) -> Result<Acquired<
     loop {
         let now = worker.now();
         let deadline = worker
-            .request
+            .invocation
             .options
             .wait
             .deadline()

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::attempt::Attempt;
 use super::waiter::Waiter;
+use crate::connecting::{DbError, Notification};
 use crate::list::entry::State;
 use crate::list::inspect::Whom;
 use crate::lock::announcement::Announcement;
 use crate::lock::server::Watch;
-use crate::pg::{DbError, Notification};
 use crate::time::Moment;
 
 const TIMEOUT: Duration = Duration::from_secs(2);

@@ -11,6 +11,7 @@
 
 use std::time::Duration;
 
+use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::derived::LockMode;
 use crate::key::set::{LockSet, Sharing};
@@ -19,7 +20,6 @@ use crate::lock::announcement::Announcement;
 use crate::notice::Delay;
 use crate::options::LockOptions;
 use crate::record::row::{Reading, Unfinished};
-use crate::request::RunId;
 use crate::time::Moment;
 
 /// How long a winner leaves a holder that may have lost its connection to take the lock back.

@@ -4,12 +4,12 @@
 //! jobs run at once.
 
 use super::line::{LISTENING, Line};
+use crate::connecting::DbError;
 use crate::key::Key;
 use crate::key::derived::LockMode;
 use crate::key::set::LockSet;
 use crate::lock::server::{Probe, Server, Ticket};
 use crate::lock::worker::Worker;
-use crate::pg::DbError;
 use crate::time::Moment;
 
 pub struct Queue {
@@ -61,7 +61,7 @@ impl Queue {
         let pause = self
             .line
             .next_pause(has_moved)
-            .min(worker.request.options.lease.keepalive);
+            .min(worker.invocation.options.lease.keepalive);
         self.next_poll = worker.now() + pause;
         Ok(begins_to_listen)
     }

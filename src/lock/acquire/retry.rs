@@ -5,9 +5,9 @@ use std::time::Duration;
 use postgres::error::SqlState;
 
 use super::line::POLL;
+use crate::connecting::{DbError, without_host_advice};
 use crate::lock::worker::Worker;
 use crate::notice::Notice;
-use crate::pg::{DbError, without_host_advice};
 use crate::time::{Moment, WaitPolicy};
 
 const BACKOFF: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(2)];
@@ -69,7 +69,7 @@ impl<'a> Retry<'a> {
     }
 
     pub fn on_connected(&mut self, is_pooled: bool) {
-        let is_leader = self.worker.request.options.wait == WaitPolicy::Leader;
+        let is_leader = self.worker.invocation.options.wait == WaitPolicy::Leader;
         if !self.has_connected && is_leader && is_pooled {
             self.worker.tell(Notice::PooledLeader);
         }
@@ -82,7 +82,7 @@ impl<'a> Retry<'a> {
     /// backend can keep the key for the ttl.
     pub fn on_lost_win(&mut self) {
         self.lost_win_until =
-            Some(self.worker.now() + RETRY_TIME + self.worker.request.options.lease.ttl);
+            Some(self.worker.now() + RETRY_TIME + self.worker.invocation.options.lease.ttl);
     }
 
     pub fn is_retrying_lost_win(&self) -> bool {
@@ -115,7 +115,7 @@ impl<'a> Retry<'a> {
         if self.has_connected {
             error = without_host_advice(error);
         }
-        let (now, options) = (self.worker.now(), &self.worker.request.options);
+        let (now, options) = (self.worker.now(), &self.worker.invocation.options);
         let is_full = error.is(&SqlState::TOO_MANY_CONNECTIONS);
         if !self.may_retry(&error, is_full) {
             return Err(error);
@@ -154,7 +154,7 @@ impl<'a> Retry<'a> {
     }
 
     fn may_retry(&mut self, error: &DbError, is_full: bool) -> bool {
-        let (now, options) = (self.worker.now(), &self.worker.request.options);
+        let (now, options) = (self.worker.now(), &self.worker.invocation.options);
         let waits_for_record =
             options.wait == WaitPolicy::NoWait && self.is_ahead(self.record_until);
         let may_wait =
@@ -178,6 +178,6 @@ impl<'a> Retry<'a> {
         let outers = self.worker.environment.outer_holders(&[]);
         outers
             .iter()
-            .any(|outer| outer.info.survives_in.as_ref() == Some(&self.worker.request.location))
+            .any(|outer| outer.info.survives_in.as_ref() == Some(&self.worker.invocation.location))
     }
 }

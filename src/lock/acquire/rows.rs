@@ -9,15 +9,15 @@ use super::attempt::Attempt;
 use super::error::AcquireError;
 use super::predecessors::Win;
 use super::waiter::Waiter;
+use crate::connecting::{DbError, DbErrorKind, allow_rejection};
+use crate::invocation::RunId;
 use crate::list::blocker::Blocker;
 use crate::list::entry::State;
 use crate::list::inspect::Whom;
 use crate::notice::Notice;
-use crate::pg::{DbError, DbErrorKind, allow_rejection};
 use crate::record::errors;
 use crate::record::own::OwnRows;
 use crate::record::row::{self, Ending, PastRun, Precedent, Reading};
-use crate::request::RunId;
 use crate::time::WaitPolicy;
 
 /// How long a winner with nothing to wait for may take to write its row.
@@ -92,7 +92,7 @@ impl Waiter<'_> {
             return Ok(());
         }
         for run in &win.unfinished {
-            if !run.run.is_of_same_process(self.worker.request.run) {
+            if !run.run.is_of_same_process(self.worker.invocation.run) {
                 self.worker.tell(Notice::FoundLost(run.clone()));
             }
         }

@@ -5,17 +5,17 @@ use postgres::error::SqlState;
 use super::attempt::Attempt;
 use super::error::AcquireError;
 use super::line::POLL;
+use crate::connecting::DbErrorKind;
 use crate::key::set::LockSet;
 use crate::lock::messages::{LockEvent, Progress};
 use crate::lock::worker::Worker;
-use crate::pg::DbErrorKind;
 
 /// Returns `None` if a holder that is taking the key back has cancelled the wait.
 pub fn block(
     worker: &Worker<'_>,
     attempt: &mut Attempt<'_>,
 ) -> Result<Option<LockSet>, AcquireError> {
-    let wait = worker.request.options.wait;
+    let wait = worker.invocation.options.wait;
     // Nothing can be read while the connection is blocked.
     let blocker = attempt.blocker()?;
     let location = attempt.server.info().location.clone();

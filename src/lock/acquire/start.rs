@@ -8,10 +8,10 @@ use super::attempt::Attempt;
 use super::error::AcquireError;
 use super::predecessors::{RECLAIM_GRACE, Win};
 use super::waiter::Waiter;
+use crate::connecting::{DbError, DbErrorKind, Wake};
 use crate::key::set::{LockSet, Sharing};
 use crate::lock::messages::LockEvent;
 use crate::notice::{Delay, Notice};
-use crate::pg::{DbError, DbErrorKind, Wake};
 use crate::record::own::OwnRows;
 use crate::sessions::cleanup::CleanupProgress;
 use crate::time::Moment;
@@ -45,7 +45,7 @@ impl Waiter<'_> {
         }
         self.read_notifications(attempt)?;
         let rows = Arc::new(OwnRows::new(
-            self.worker.request,
+            self.worker.invocation,
             &attempt.keys,
             &held,
             attempt.server.info(),

@@ -11,13 +11,13 @@ use super::line::{POLL, STALL};
 use super::queue::Queue;
 use super::server_queue;
 use super::waiter::Waiter;
-use crate::db::sql::AcquireMode;
+use crate::backend::sql::AcquireMode;
+use crate::connecting::{DbError, Wake};
 use crate::key::set::LockSet;
 use crate::lock::messages::{LockEvent, Progress};
 use crate::lock::server::Joining;
 use crate::nest::loans::Borrowing;
 use crate::notice::Notice;
-use crate::pg::{DbError, Wake};
 use crate::time::Moment;
 
 /// How long the server gets for a statement on the way into the line. A timeout is an error in its
@@ -97,8 +97,8 @@ impl Waiter<'_> {
         let holder = blocker
             .as_ref()
             .and_then(|blocker| blocker.client.activity.application.as_ref());
-        let is_our_old_backend =
-            self.retry.is_retrying_lost_win() && holder == Some(&self.worker.request.application);
+        let is_our_old_backend = self.retry.is_retrying_lost_win()
+            && holder == Some(&self.worker.invocation.application);
         if !is_our_old_backend && !self.may_be_starting(attempt, blocker.as_deref())? {
             return Err(attempt.busy(blocker));
         }
@@ -290,7 +290,7 @@ impl Waiter<'_> {
     }
 
     fn schedule_outer_poll(&mut self) {
-        let pause = if self.worker.request.nesting.may_appear {
+        let pause = if self.worker.invocation.nesting.may_appear {
             POLL
         } else {
             self.time_waited()

@@ -44,7 +44,7 @@ impl<'a> Waiter<'a> {
         Self {
             worker,
             began,
-            predecessors: Predecessors::new(&worker.request.options, worker.request.run),
+            predecessors: Predecessors::new(&worker.invocation.options, worker.invocation.run),
             retry: Retry::new(worker),
             unstarted: None,
             pooler_shares: None,
@@ -61,7 +61,7 @@ impl<'a> Waiter<'a> {
     }
 
     pub fn options(&self) -> &'a LockOptions {
-        &self.worker.request.options
+        &self.worker.invocation.options
     }
 
     pub fn now(&self) -> Moment {

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use super::channel::{self, Channel};
 use super::locks;
-use crate::db::backend::{Backend, Pinning};
-use crate::db::session::CLEAR_NAME;
-use crate::db::sql::AcquireMode;
+use crate::backend::session::CLEAR_NAME;
+use crate::backend::sql::AcquireMode;
+use crate::backend::transaction::{Backend, Pinning};
+use crate::connecting::{Answer, DbError, Endpoint};
 use crate::key::set::LockSet;
-use crate::pg::{Answer, DbError, Endpoint};
 use crate::sys;
 use crate::time::Moment;
 

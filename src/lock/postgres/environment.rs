@@ -9,9 +9,11 @@ use std::time::Duration;
 use super::channel::Channel;
 use super::locks;
 use super::server::RealServer;
-use crate::db::backend::Backend;
-use crate::db::redial::{self, Login, Redial};
-use crate::db::{sql, startup};
+use crate::backend::redial::{self, Login, Redial};
+use crate::backend::transaction::Backend;
+use crate::backend::{sql, startup};
+use crate::connecting::{Connection, DbError};
+use crate::invocation::Invocation;
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::lock::messages::{LockEvent, Order, OwnLock};
@@ -19,9 +21,7 @@ use crate::lock::server::{Connected, Environment, Server};
 use crate::nest::client;
 use crate::nest::info::OuterHolder;
 use crate::notice::Notice;
-use crate::pg::{Connection, DbError};
 use crate::record::trust::{self, Record};
-use crate::request::Request;
 use crate::sys;
 use crate::time::Moment;
 
@@ -30,7 +30,7 @@ const REDIAL_POLL: Duration = Duration::from_millis(5);
 const OPEN_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct RealEnvironment<'a> {
-    request: &'a Request,
+    invocation: &'a Invocation,
     login: &'a Arc<Login>,
     monitor: Channel<LockEvent, Order>,
     redial: RefCell<Option<Redial>>,
@@ -38,12 +38,12 @@ pub struct RealEnvironment<'a> {
 
 impl<'a> RealEnvironment<'a> {
     pub fn new(
-        request: &'a Request,
+        invocation: &'a Invocation,
         login: &'a Arc<Login>,
         monitor: Channel<LockEvent, Order>,
     ) -> Self {
         Self {
-            request,
+            invocation,
             login,
             monitor,
             redial: RefCell::default(),
@@ -51,7 +51,7 @@ impl<'a> RealEnvironment<'a> {
     }
 
     fn server(&self, backend: Backend) -> RealServer<'_> {
-        RealServer::new(self.request, &self.monitor, backend)
+        RealServer::new(self.invocation, &self.monitor, backend)
     }
 }
 
@@ -82,14 +82,14 @@ impl Environment for RealEnvironment<'_> {
     }
 
     fn connect(&self, first_try: Option<&LockSet>) -> Result<Connected<'_>, DbError> {
-        let options = &self.request.options;
+        let options = &self.invocation.options;
         let notify = |notice| self.send(LockEvent::Notice(Notice::Connecting(notice)));
         let (dial, ttl) = (self.login.dial(&notify), options.lease.ttl);
         let (mut has_tried, mut slot, mut may_have_earlier_sessions) = (false, None, true);
         let (mut server, keys) = match (options.known_keys(), first_try) {
             (Some(keys), Some(set)) => {
                 let columns =
-                    |connection: &Connection| locks::first_try(self.request, set, connection);
+                    |connection: &Connection| locks::first_try(self.invocation, set, connection);
                 let (backend, answer) = startup::connect(dial, ttl, columns, "")?;
                 let mut server = self.server(backend);
                 has_tried = answer.rows_with("slot").next().is_some();

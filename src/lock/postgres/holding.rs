@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use crate::db::backend::{Backend, Pinning, statement_timeout};
-use crate::db::sql::{self, BACKEND_START, NOW, RECORD};
+use crate::backend::sql::{self, BACKEND_START, NOW, RECORD};
+use crate::backend::transaction::{Backend, Pinning, statement_timeout};
+use crate::connecting::DbError;
+use crate::invocation::Invocation;
 use crate::key::Key;
 use crate::key::derived::{EVICT_CHANNEL, FIRST_TIMESTAMP, TICKET_STEP, TIMESTAMP_PERIOD};
 use crate::lease::Lease;
 use crate::lock::evict;
 use crate::lock::messages::OwnLock;
 use crate::lock::server::HolderPoll;
-use crate::pg::DbError;
-use crate::request::Request;
 use crate::sessions::evidence::ServerClock;
 use crate::time::Moment;
 
@@ -60,7 +60,7 @@ pub fn settle_in(backend: &mut Backend, lock: &OwnLock, timeout: Duration) -> Re
 
 pub fn poll(
     backend: &mut Backend,
-    request: &Request,
+    invocation: &Invocation,
     keys: &[Key],
 ) -> Result<Option<HolderPoll>, DbError> {
     // Reading any catalog brings the caches of a long transaction up to date.
@@ -71,15 +71,16 @@ pub fn poll(
     };
     let sql = format!(
         "{refresh}SELECT {RECORD}, {}",
-        evict::is_asked(keys, &request.application)
+        evict::is_asked(keys, &invocation.application)
     );
-    let Some(answer) = backend.optional(&sql, request.options.lease.diagnostic_timeout())? else {
+    let Some(answer) = backend.optional(&sql, invocation.options.lease.diagnostic_timeout())?
+    else {
         return Ok(None);
     };
     Ok(Some(HolderPoll {
         is_evicted: answer.is_true("evicted")
-            && evict::is_rightful(backend, keys, &request.application)?,
-        has_record: answer.text("record").is_some() && !request.options.no_record,
+            && evict::is_rightful(backend, keys, &invocation.application)?,
+        has_record: answer.text("record").is_some() && !invocation.options.no_record,
     }))
 }
 
@@ -124,16 +125,16 @@ pub fn take_timestamps(
 }
 
 /// It is sent last, so that it is what `pg_stat_activity` shows.
-pub fn show_message(backend: &mut Backend, request: &Request) -> Result<(), DbError> {
+pub fn show_message(backend: &mut Backend, invocation: &Invocation) -> Result<(), DbError> {
     // A character that the database's encoding lacks would fail the statement.
     let message = if backend.server.encoding == "UTF8" {
-        &request.keepalive.unicode
+        &invocation.keepalive.unicode
     } else {
-        &request.keepalive.ascii
+        &invocation.keepalive.ascii
     };
     // Pgpool-II may have a standby answer the bare message, which then proves nothing. A slow link
     // has no time for such a statement, so there the message is the start of a heartbeat.
-    if 4 * backend.round_trip < request.options.lease.until_search() {
+    if 4 * backend.round_trip < invocation.options.lease.until_search() {
         backend.send(message)?;
     } else {
         backend.renew_showing(message)?;

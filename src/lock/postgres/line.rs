@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use crate::db::backend::Backend;
-use crate::db::session::CLEAR_NAME;
-use crate::db::sql::{self, BACKEND_START, LOCKS, THIS_DATABASE};
+use crate::backend::session::CLEAR_NAME;
+use crate::backend::sql::{self, BACKEND_START, LOCKS, THIS_DATABASE};
+use crate::backend::transaction::Backend;
+use crate::connecting::DbError;
 use crate::key::Key;
 use crate::key::derived::{FIRST_TICKET, TICKET_STEP};
 use crate::key::set::LockSet;
 use crate::lock::announcement::Announcement;
 use crate::lock::server::{Joining, Probe, Ticket, Watch};
-use crate::pg::DbError;
 use crate::record::trust::Record;
 
 const WATCH_TIMEOUT: Duration = Duration::from_secs(2);

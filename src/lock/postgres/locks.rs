@@ -4,25 +4,25 @@ use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use crate::db::backend::Backend;
-use crate::db::signal::BackendId;
-use crate::db::sql::{self, AcquireMode, BACKEND_START, LOCKS, RECORD, THIS_DATABASE};
-use crate::db::startup;
+use crate::backend::signal::BackendId;
+use crate::backend::sql::{self, AcquireMode, BACKEND_START, LOCKS, RECORD, THIS_DATABASE};
+use crate::backend::startup;
+use crate::backend::transaction::Backend;
+use crate::connecting::{Answer, Connection, DbError, DbErrorKind};
+use crate::invocation::Invocation;
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::lock::announcement::Announcement;
 use crate::lock::server::Claim;
-use crate::pg::{Answer, Connection, DbError, DbErrorKind};
-use crate::request::Request;
 use crate::sessions::cleanup;
 
 pub const CLAIMS_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The columns with which the first round trip tries for the set.
-pub fn first_try(request: &Request, set: &LockSet, connection: &Connection) -> Vec<String> {
+pub fn first_try(invocation: &Invocation, set: &LockSet, connection: &Connection) -> Vec<String> {
     let take = |xact| sql::take(set, xact, AcquireMode::IfNoWaiters);
-    let is_direct = startup::is_direct(&request.application);
-    let mut cases = format!("WHEN {is_direct} THEN {}", take(request.options.xact));
+    let is_direct = startup::is_direct(&invocation.application);
+    let mut cases = format!("WHEN {is_direct} THEN {}", take(invocation.options.xact));
     // Planning the second case is a quarter of the server's work for this statement.
     if !connection.leads_to_postgres() {
         cases += &format!(
@@ -32,7 +32,7 @@ pub fn first_try(request: &Request, set: &LockSet, connection: &Connection) -> V
         );
     }
     let mut columns = vec![format!("CASE {cases} END AS slot"), RECORD.into()];
-    if request.options.tag_sessions {
+    if invocation.options.tag_sessions {
         columns.push(format!("{} AS untagged", cleanup::none_tagged(&set.keys)));
     }
     columns

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::db::backend::Backend;
-use crate::db::redial::Login;
-use crate::db::{sql, startup};
+use crate::backend::redial::Login;
+use crate::backend::transaction::Backend;
+use crate::backend::{sql, startup};
+use crate::connecting::DbError;
+use crate::invocation::Invocation;
 use crate::key::Key;
 use crate::notice::Notice;
-use crate::pg::DbError;
 use crate::record::own;
 use crate::record::row::Ending;
-use crate::request::Request;
 use crate::sessions::cleanup::{Cleanup, CleanupNotice, CleanupProgress};
 use crate::sessions::sockets::found::DeadSockets;
 use crate::time::Moment;
@@ -21,7 +21,7 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 /// Ends the job's sessions, if it can have any, and records its end. `patience` is told whether
 /// waiting is all that is left, and says how much longer to wait if a new signal has limited that.
 pub fn clean_up(
-    request: &Request,
+    invocation: &Invocation,
     login: &Login,
     sockets: DeadSockets,
     ending: Ending,
@@ -29,10 +29,10 @@ pub fn clean_up(
     notify: &dyn Fn(Notice),
 ) {
     let connect =
-        || startup::connect_resolving(login.dial(&drop), login.lease.ttl, &request.options.keys);
+        || startup::connect_resolving(login.dial(&drop), login.lease.ttl, &invocation.options.keys);
     let lease_end = Moment::after(login.lease.until_expiry());
     let mut connection = connect();
-    if sockets.may_have_sessions(request.options.tag_sessions) {
+    if sockets.may_have_sessions(invocation.options.tag_sessions) {
         let is_out_of_reach = |connection: &Result<_, DbError>| {
             connection.as_ref().is_err_and(|it| it.kind.is_transient())
         };
@@ -44,10 +44,15 @@ pub fn clean_up(
             connection = connect();
         }
         let has_ended = match &mut connection {
-            Ok((backend, keys)) => {
-                end_sessions(request, backend, keys, Arc::new(sockets), patience, notify)
-                    .unwrap_or(false)
-            }
+            Ok((backend, keys)) => end_sessions(
+                invocation,
+                backend,
+                keys,
+                Arc::new(sockets),
+                patience,
+                notify,
+            )
+            .unwrap_or(false),
             Err(_) => false,
         };
         if !has_ended {
@@ -55,7 +60,7 @@ pub fn clean_up(
         }
     }
     if let Ok((backend, _)) = &mut connection
-        && let Err(error) = own::end_all(request, backend, ending)
+        && let Err(error) = own::end_all(invocation, backend, ending)
     {
         notify(Notice::EndNotRecorded(Some(error.text)));
     }
@@ -63,7 +68,7 @@ pub fn clean_up(
 
 /// Nobody renews the lease any more. Once it is over, the reclaim markers keep other pglocks out.
 fn end_sessions(
-    request: &Request,
+    invocation: &Invocation,
     backend: &mut Backend,
     keys: &[Key],
     sockets: Arc<DeadSockets>,
@@ -71,8 +76,8 @@ fn end_sessions(
     notify: &dyn Fn(Notice),
 ) -> Result<bool, DbError> {
     backend.keep(&sql::select(sql::take_reclaim_markers(keys)))?;
-    let lease = request.options.lease;
-    let tag = request.tag(keys[0], &backend.server.database);
+    let lease = invocation.options.lease;
+    let tag = invocation.tag(keys[0], &backend.server.database);
     let mut cleanup = Cleanup::of_job(sockets, tag, None, lease.ttl);
     let mut give_up_at: Option<Moment> = None;
     let has_ended = loop {

@@ -7,10 +7,12 @@ use std::time::Duration;
 use super::blocking::{self, Blocking};
 use super::channel::Channel;
 use super::{holding, line, locks};
-use crate::db::backend::{Backend, Pinning, ServerInfo};
-use crate::db::durable;
-use crate::db::signal::{self, BackendId};
-use crate::db::sql::{self, AcquireMode, RECORD};
+use crate::backend::durable;
+use crate::backend::signal::{self, BackendId};
+use crate::backend::sql::{self, AcquireMode, RECORD};
+use crate::backend::transaction::{Backend, Pinning, ServerInfo};
+use crate::connecting::{Answer, DbError, DbErrorKind, Notification, Wake};
+use crate::invocation::{Invocation, RunId};
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::list::entry::Entry;
@@ -21,12 +23,10 @@ use crate::lock::messages::{LockEvent, Order, OwnLock};
 use crate::lock::server::{Check, Claim, HolderPoll, Joining, Probe, Server, Ticket, Watch};
 use crate::notice::Notice;
 use crate::options::Once;
-use crate::pg::{Answer, DbError, DbErrorKind, Notification, Wake};
 use crate::record::errors;
 use crate::record::own::OwnRows;
 use crate::record::row::{Ending, PastRun, Reading, Unfinished};
 use crate::record::trust::{self, Record};
-use crate::request::{Request, RunId};
 use crate::sessions::cleanup::{Cleanup, CleanupProgress};
 use crate::sessions::evidence::ServerClock;
 use crate::sessions::sockets::found::DeadSockets;
@@ -41,7 +41,7 @@ const TOKEN: &str =
 const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct RealServer<'a> {
-    request: &'a Request,
+    invocation: &'a Invocation,
     monitor: &'a Channel<LockEvent, Order>,
     info: ServerInfo,
     /// `None` while `blocking` has it.
@@ -61,12 +61,12 @@ pub struct RealServer<'a> {
 
 impl<'a> RealServer<'a> {
     pub fn new(
-        request: &'a Request,
+        invocation: &'a Invocation,
         monitor: &'a Channel<LockEvent, Order>,
         backend: Backend,
     ) -> Self {
         Self {
-            request,
+            invocation,
             monitor,
             info: backend.server.clone(),
             backend: Some(backend),
@@ -94,11 +94,12 @@ impl<'a> RealServer<'a> {
     }
 
     fn write_timeout(&self) -> Duration {
-        self.request.options.lease.write_timeout()
+        self.invocation.options.lease.write_timeout()
     }
 
     fn note_record(&mut self, answer: &Answer) {
-        self.may_have_record = answer.text("record").is_some() && !self.request.options.no_record;
+        self.may_have_record =
+            answer.text("record").is_some() && !self.invocation.options.no_record;
     }
 
     /// Under `--xact`, the first try takes transaction locks on a backend of our own too.
@@ -109,7 +110,7 @@ impl<'a> RealServer<'a> {
     ) -> Result<Option<u32>, DbError> {
         let slot = self.note_try(answer, set)?;
         if let Some(slot) = slot
-            && self.request.options.xact
+            && self.invocation.options.xact
             && !self.info.pooled
         {
             let backend = self.backend()?;
@@ -330,7 +331,7 @@ impl Server for RealServer<'_> {
             if slot.is_some() {
                 blocking::clear_timeout(self.backend()?)?;
                 // The statement saw the catalogs as they were before it blocked.
-                self.may_have_record = !self.request.options.no_record;
+                self.may_have_record = !self.invocation.options.no_record;
             }
             Ok(slot)
         }))
@@ -350,7 +351,7 @@ impl Server for RealServer<'_> {
     }
 
     fn check(&mut self, keys: &[Key]) -> Result<Check, DbError> {
-        let application = &self.request.application;
+        let application = &self.invocation.application;
         let answer = self.backend()?.renew(&format!(
             "SELECT {} AS unclaimed, {}, {RECORD}",
             sql::nobody_reclaims(keys),
@@ -376,7 +377,7 @@ impl Server for RealServer<'_> {
     }
 
     fn read_record(&mut self, set: &LockSet) -> Result<Reading, DbError> {
-        let lease = self.request.options.lease;
+        let lease = self.invocation.options.lease;
         let (backend, record) = self.backend_and_record()?;
         record.read(backend, set, &lease)
     }
@@ -433,7 +434,7 @@ impl Server for RealServer<'_> {
         }
         self.run_cleanup(Cleanup::of_earlier_runs(
             tags,
-            self.request.options.lease.ttl,
+            self.invocation.options.lease.ttl,
         ))
     }
 
@@ -454,12 +455,12 @@ impl Server for RealServer<'_> {
         backend.connection.on_stall = None;
         sys::limit_retransmit_backoff(
             backend.connection.socket().as_fd(),
-            self.request.options.lease.ttl,
+            self.invocation.options.lease.ttl,
         );
     }
 
     fn heartbeat(&mut self, lock: &OwnLock) -> Result<Moment, DbError> {
-        let lease = self.request.options.lease;
+        let lease = self.invocation.options.lease;
         let next = holding::heartbeat(self.backend()?, &lease)?;
         if !self.has_settled_in {
             self.has_settled_in = true;
@@ -469,12 +470,12 @@ impl Server for RealServer<'_> {
     }
 
     fn poll_as_holder(&mut self, keys: &[Key]) -> Result<Option<HolderPoll>, DbError> {
-        let request = self.request;
-        holding::poll(self.backend()?, request, keys)
+        let invocation = self.invocation;
+        holding::poll(self.backend()?, invocation, keys)
     }
 
     fn keep_rows(&mut self, rows: &OwnRows) -> Result<bool, DbError> {
-        let timeout = self.request.options.lease.diagnostic_timeout();
+        let timeout = self.invocation.options.lease.diagnostic_timeout();
         let Some(record) = Record::open(self.backend()?, timeout)? else {
             return Ok(false);
         };
@@ -487,12 +488,12 @@ impl Server for RealServer<'_> {
     }
 
     fn show_holder(&mut self, lock: &OwnLock) -> Result<(), DbError> {
-        let request = self.request;
+        let invocation = self.invocation;
         if self.timestamps.is_none() {
-            let timeout = request.options.lease.diagnostic_timeout();
+            let timeout = invocation.options.lease.diagnostic_timeout();
             self.timestamps = Some(holding::take_timestamps(self.backend()?, lock, timeout)?);
         }
-        holding::show_message(self.backend()?, request)
+        holding::show_message(self.backend()?, invocation)
     }
 
     fn end_job_sessions(
@@ -502,12 +503,12 @@ impl Server for RealServer<'_> {
         clock: Option<ServerClock>,
     ) -> Result<CleanupProgress, DbError> {
         let mut cleanup = self.cleanup.take().unwrap_or_else(|| {
-            let tag = self.request.tag(key, &self.info.database);
+            let tag = self.invocation.tag(key, &self.info.database);
             Cleanup::of_job(
                 Arc::clone(sockets),
                 tag,
                 clock,
-                self.request.options.lease.ttl,
+                self.invocation.options.lease.ttl,
             )
         });
         cleanup.end = sockets.end;

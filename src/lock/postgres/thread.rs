@@ -10,11 +10,11 @@ use std::sync::mpsc::TryRecvError;
 
 use super::channel::{self, Channel};
 use super::environment::RealEnvironment;
-use crate::db::redial::Login;
+use crate::backend::redial::Login;
+use crate::invocation::Invocation;
 use crate::job::monitor_name::WORKER_THREAD;
 use crate::lock::messages::{LockEvent, Order, OwnLock};
 use crate::lock::worker::Worker;
-use crate::request::Request;
 use crate::{lock, sys};
 
 pub struct WorkerThread {
@@ -25,29 +25,29 @@ pub struct WorkerThread {
 impl WorkerThread {
     /// `after_loss` says that an earlier worker of this process has lost the lock.
     pub fn acquire(
-        request: &Arc<Request>,
+        invocation: &Arc<Invocation>,
         login: &Arc<Login>,
         after_loss: bool,
     ) -> io::Result<Self> {
-        Self::start(request, login, Vec::new(), move |worker| {
+        Self::start(invocation, login, Vec::new(), move |worker| {
             sys::accept_ctrl_z(true);
             lock::run(worker, after_loss);
         })
     }
 
     pub fn reclaim(
-        request: &Arc<Request>,
+        invocation: &Arc<Invocation>,
         login: &Arc<Login>,
         orders: Vec<Order>,
         lost: OwnLock,
     ) -> io::Result<Self> {
-        Self::start(request, login, orders, move |worker| {
+        Self::start(invocation, login, orders, move |worker| {
             lock::run_reclaimer(worker, &lost)
         })
     }
 
     fn start(
-        request: &Arc<Request>,
+        invocation: &Arc<Invocation>,
         login: &Arc<Login>,
         orders: Vec<Order>,
         body: impl FnOnce(&Worker<'_>) + Send + 'static,
@@ -56,10 +56,10 @@ impl WorkerThread {
         for order in orders {
             channel.sender.send(order);
         }
-        let (request, login) = (Arc::clone(request), Arc::clone(login));
+        let (invocation, login) = (Arc::clone(invocation), Arc::clone(login));
         sys::spawn_thread(WORKER_THREAD, move || {
-            let environment = RealEnvironment::new(&request, &login, workers_channel);
-            body(&Worker::new(&request, &environment));
+            let environment = RealEnvironment::new(&invocation, &login, workers_channel);
+            body(&Worker::new(&invocation, &environment));
         })?;
         Ok(Self {
             channel,

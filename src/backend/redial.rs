@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use nix::sys::socket::{Shutdown, shutdown};
 
-use super::backend::{Backend, STANDBY};
 use super::startup;
+use super::transaction::{Backend, STANDBY};
+use crate::connecting::{ConnectNotice, DbError, DbErrorKind, Dial, OnStall, Settings};
 use crate::lease::Lease;
-use crate::pg::{ConnectNotice, DbError, DbErrorKind, Dial, OnStall, Settings};
 use crate::sys;
 use crate::time::Moment;
 

@@ -7,10 +7,10 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::backend::Backend;
 use super::session::CLEAR_NAME;
+use super::transaction::Backend;
+use crate::connecting::{Answer, DbError, DbErrorKind, OnStall};
 use crate::duration::brief;
-use crate::pg::{Answer, DbError, DbErrorKind, OnStall};
 use crate::sys;
 use crate::text::sql_literal;
 use crate::time::Moment;

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use super::backend::{BEGIN, Backend, KEEP, STANDBY, ServerInfo};
 use super::session::SessionSettings;
+use super::transaction::{BEGIN, Backend, KEEP, STANDBY, ServerInfo};
+use crate::connecting::{Access, Answer, Connection, DbError, DbErrorKind, Dial, Endpoint};
 use crate::key::Key;
 use crate::key::spec::KeySpec;
 use crate::key::tools::Source;
-use crate::pg::{Access, Answer, Connection, DbError, DbErrorKind, Dial, Endpoint};
 use crate::text::sql_literal;
 use crate::time::Moment;
 

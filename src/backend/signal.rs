@@ -6,9 +6,9 @@
 
 use std::time::Duration;
 
-use super::backend::Backend;
 use super::sql::{BACKEND_START, join};
-use crate::pg::DbError;
+use super::transaction::Backend;
+use crate::connecting::DbError;
 use crate::text::sql_literal;
 
 const STATEMENT_TIMEOUT: Duration = Duration::from_secs(2);

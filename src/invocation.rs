@@ -1,4 +1,4 @@
-//! The lock that one pglock asks for, and who is asking.
+//! One call of pglock: its options, and the names by which the server and other pglocks know it.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,7 +10,7 @@ use crate::list::identity::Keepalive;
 use crate::options::LockOptions;
 use crate::sessions::tag::run_tag;
 
-pub struct Request {
+pub struct Invocation {
     pub options: LockOptions,
     /// The database and every host that the settings name.
     pub location: String,
@@ -34,7 +34,7 @@ pub struct Nesting {
     pub may_appear: bool,
 }
 
-impl Request {
+impl Invocation {
     /// Under `--tag-sessions`, the tag for KEY in this database.
     pub fn tag(&self, key: Key, database: &str) -> Option<String> {
         self.options

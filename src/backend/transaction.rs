@@ -13,7 +13,7 @@ use postgres::error::SqlState;
 
 use super::session::SessionSettings;
 use super::sql::{self, Held};
-use crate::pg::{Answer, Connection, DbError, DbErrorKind, allow_rejection};
+use crate::connecting::{Answer, Connection, DbError, DbErrorKind, allow_rejection};
 use crate::time::Moment;
 
 const IDENTITY: &str = "SELECT pg_catalog.pg_backend_pid() AS backend; \
