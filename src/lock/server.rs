@@ -54,15 +54,18 @@ pub trait Environment {
 /// After an error that is a rejection, the connection works and our locks are as they were. A
 /// method that returns an `Option` for what it reads returns `None` if the server did not tell in
 /// time.
-pub trait Server {
+pub trait Server:
+    Locks + Notifications + Waiting + Starting + Recording + Holding + Reclaiming
+{
     fn info(&self) -> &ServerInfo;
     fn backend_pid(&self) -> i32;
     fn socket(&self) -> Option<Arc<OwnedFd>>;
     /// When the last statement was sent that this backend answered.
     fn last_ack_sent_at(&self) -> Moment;
+}
 
-    // Locks.
-
+/// Taking and giving back the keys.
+pub trait Locks {
     /// Takes the whole set or nothing. Returns the slot that it won, which is 0 for a set without
     /// slots.
     fn take(&mut self, set: &LockSet, mode: AcquireMode) -> Result<Option<u32>, DbError>;
@@ -80,9 +83,10 @@ pub trait Server {
     fn give_back(&mut self, held: Option<&LockSet>) -> Result<(), DbError>;
     /// For `--xact`: turns the held session locks into transaction locks.
     fn move_into_transaction(&mut self, held: &LockSet) -> Result<(), DbError>;
+}
 
-    // Notifications.
-
+/// Hearing from other pglocks.
+pub trait Notifications {
     fn listen(&mut self, keys: &[Key]) -> Result<(), DbError>;
     /// Sleeps until a notification or an order comes, or it is time. The connection's end is an
     /// error.
@@ -94,9 +98,10 @@ pub trait Server {
     fn is_up_to_date(&self) -> bool;
     /// Has the server send the notifications that it holds back, where that is safe.
     fn flush_notifications(&mut self) -> Result<(), DbError>;
+}
 
-    // Waiting.
-
+/// Our line of tickets, and the server's own queue.
+pub trait Waiting {
     /// Whether so few connections are left that the holder's job may need ours.
     fn is_crowded(&mut self, timeout: Duration) -> Result<bool, DbError>;
     /// Whether the pooler takes its backend away from an idle client.
@@ -121,11 +126,20 @@ pub trait Server {
     /// The unfinished runs in the record, and what each key's holder last did. `None` with no
     /// record.
     fn watch(&mut self, keys: &[Key]) -> Result<Option<Watch>, DbError>;
+}
 
-    // Between winning the lock and starting the job.
-
+/// Between winning the lock and starting the job.
+pub trait Starting {
     /// Confirms the lock, and finds out who wants us to let go of it.
     fn check(&mut self, keys: &[Key]) -> Result<Check, DbError>;
+    /// One round of ending the tagged sessions that earlier runs under these keys have left.
+    fn end_earlier_sessions(&mut self, keys: &[Key]) -> Result<CleanupProgress, DbError>;
+    /// For `--fence`: a transaction id that is committed while the lock is held.
+    fn fencing_token(&mut self) -> Result<i64, DbError>;
+}
+
+/// The record.
+pub trait Recording {
     /// Returns whether there is a record. The next five use the one that this found.
     fn open_record(&mut self) -> Result<bool, DbError>;
     fn read_record(&mut self, set: &LockSet) -> Result<Reading, DbError>;
@@ -139,20 +153,18 @@ pub trait Server {
     /// The newest first.
     fn runs_with_id(&mut self, key: Key, once: &Once) -> Result<Vec<PastRun>, DbError>;
     fn is_record_being_restored(&mut self) -> bool;
-    /// One round of ending the tagged sessions that earlier runs under these keys have left.
-    fn end_earlier_sessions(&mut self, keys: &[Key]) -> Result<CleanupProgress, DbError>;
-    /// For `--fence`: a transaction id that is committed while the lock is held.
-    fn fencing_token(&mut self) -> Result<i64, DbError>;
+    /// Writes our rows again if the record lacks them. Returns whether it did.
+    fn keep_rows(&mut self, rows: &OwnRows) -> Result<bool, DbError>;
+    fn write_end(&mut self, rows: &OwnRows, ending: Ending) -> Result<(), DbError>;
+}
 
-    // Holding and releasing.
-
+/// From the start of the job to the release.
+pub trait Holding {
     /// From now on no statement times out, and each answer is sent on as [`LockEvent::Heartbeat`].
     fn start_holding(&mut self);
     /// Renews the lease. Returns when the next heartbeat is due.
     fn heartbeat(&mut self, lock: &OwnLock) -> Result<Moment, DbError>;
     fn poll_as_holder(&mut self, keys: &[Key]) -> Result<Option<HolderPoll>, DbError>;
-    /// Writes our rows again if the record lacks them. Returns whether it did.
-    fn keep_rows(&mut self, rows: &OwnRows) -> Result<bool, DbError>;
     /// Shows others the keepalive message, and when the lock was taken.
     fn show_holder(&mut self, lock: &OwnLock) -> Result<(), DbError>;
     /// One round of ending the sessions that the job has left. `key` is KEY itself.
@@ -162,7 +174,6 @@ pub trait Server {
         key: Key,
         clock: Option<ServerClock>,
     ) -> Result<CleanupProgress, DbError>;
-    fn write_end(&mut self, rows: &OwnRows, ending: Ending) -> Result<(), DbError>;
     /// The one of these blocked backends that waits for us alone.
     fn next_to_be_granted(&mut self, blocked: &[i32]) -> Result<Option<i32>, DbError>;
     /// Lets go of the lock, and makes an announcement for each key.
@@ -171,9 +182,10 @@ pub trait Server {
         held: &LockSet,
         announcements: &[(Key, Announcement)],
     ) -> Result<(), DbError>;
+}
 
-    // Reclaiming.
-
+/// Taking the lock back on a new connection.
+pub trait Reclaiming {
     /// Every lock on exactly these keys, held or waited for.
     fn claims(&mut self, keys: &[Key]) -> Result<Option<Vec<Claim>>, DbError>;
     fn terminate(&mut self, backend: &BackendId) -> Result<(), DbError>;

@@ -1,48 +1,43 @@
-//! The traits of `lock::server`, on the model server.
+//! [`Server`] on the model server, apart from the record.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::mpsc::TryRecvError;
 use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use super::link::{ModelLink, Thread, broken};
-use super::world::{KEYS, World, millis};
+use super::link::{ModelLink, broken};
+use super::world::{KEYS, World};
 use crate::backend::signal::BackendId;
 use crate::backend::sql::AcquireMode;
 use crate::backend::transaction::ServerInfo;
 use crate::connecting::{DbError, DbErrorKind, Notification, Wake};
-use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::derived::{FIRST_TICKET, LockMode, TICKET_STEP};
 use crate::key::set::LockSet;
 use crate::list::entry::{self, Activity, Entry, State};
 use crate::list::inspect::Whom;
 use crate::lock::announcement::Announcement;
-use crate::lock::messages::{LockEvent, Order, OwnLock};
+use crate::lock::messages::OwnLock;
 use crate::lock::server::{
-    Check, Claim, Connected, Environment, HolderPoll, Joining, Probe, Server, Ticket, Watch,
+    Check, Claim, HolderPoll, Holding, Joining, Locks, Notifications, Probe, Reclaiming, Server,
+    Starting, Ticket, Waiting, Watch,
 };
-use crate::nest::info::OuterHolder;
-use crate::options::Once;
-use crate::record::own::OwnRows;
-use crate::record::row::{Ending, PastRun, Reading, Unfinished};
 use crate::sessions::cleanup::CleanupProgress;
 use crate::sessions::evidence::ServerClock;
 use crate::sessions::sockets::found::DeadSockets;
 use crate::time::Moment;
 
 pub struct ModelServer<'a> {
-    link: ModelLink<'a>,
+    pub link: ModelLink<'a>,
     info: ServerInfo,
     /// Whether there was a record at the last try.
-    may_have_record: bool,
+    pub may_have_record: bool,
     blocked_until: Option<Moment>,
 }
 
 impl<'a> ModelServer<'a> {
-    fn new(link: ModelLink<'a>) -> Self {
+    pub fn new(link: ModelLink<'a>) -> Self {
         let thread = link.thread;
         let pooled = thread.with(|world| world.contenders[thread.who].is_pooled);
         Self {
@@ -74,120 +69,6 @@ impl<'a> ModelServer<'a> {
             }
         })
     }
-
-    /// Writes our rows, if there is a record and `condition` holds.
-    fn write_rows(
-        &mut self,
-        rows: &OwnRows,
-        condition: impl Fn(&World) -> bool,
-    ) -> Result<bool, DbError> {
-        let (invocation, held) = (self.link.thread.invocation, rows.held());
-        self.link.ask(|world, _| {
-            if world.database.record_created.is_none() || !condition(world) {
-                return false;
-            }
-            let run = invocation.run.numbered(world.random.u32(..));
-            for key in held.all_keys() {
-                world.database.unfinished.push(Unfinished {
-                    run,
-                    key,
-                    shared: held.shared,
-                    slot: held
-                        .slots
-                        .filter(|slots| slots.key == key)
-                        .map(|slots| slots.first),
-                    lease: invocation.options.lease.until_expiry(),
-                    host: None,
-                    pid: None,
-                    description: String::new(),
-                });
-            }
-            true
-        })
-    }
-}
-
-fn record_age(world: &World) -> Option<Duration> {
-    Some(millis(
-        (world.server_time() - world.database.record_created?).max(0) as u64,
-    ))
-}
-
-impl Environment for Thread<'_> {
-    fn now(&self) -> Moment {
-        self.time()
-    }
-
-    fn sleep(&self, until: Option<Moment>) {
-        self.wait(until, |world| self.has_orders(world));
-    }
-
-    fn send(&self, event: LockEvent) {
-        self.with(|world| world.hear_worker(self.who, self.number, event));
-    }
-
-    fn receive(&self) -> Result<Order, TryRecvError> {
-        self.with(|world| match world.inboxes.get_mut(&self.number) {
-            Some(orders) => orders.pop_front().ok_or(TryRecvError::Empty),
-            None => Err(TryRecvError::Disconnected),
-        })
-    }
-
-    fn outer_holders(&self, _wanted: &[Key]) -> Vec<OuterHolder> {
-        self.with(|world| {
-            let contender = &world.contenders[self.who];
-            if contender.nested != Some(self.number) {
-                return Vec::new();
-            }
-            let outermost = contender.grant.iter().map(|grant| &grant.info);
-            let outers = contender.job.middle_lock.iter().chain(outermost);
-            outers
-                .map(|info| OuterHolder {
-                    info: info.clone(),
-                    stream: None,
-                })
-                .collect()
-        })
-    }
-
-    fn connect(&self, first_try: Option<&LockSet>) -> Result<Connected<'_>, DbError> {
-        let options = &self.invocation.options;
-        let mut server = ModelServer::new(self.log_in(options.lease.ttl)?);
-        let slot = match first_try {
-            Some(set) => server.take(set, AcquireMode::IfNoWaiters)?,
-            None => server.link.ask(|_, _| None)?,
-        };
-        let keys = options.known_keys().unwrap();
-        Ok(Connected {
-            server: Box::new(server),
-            keys,
-            has_tried: first_try.is_some(),
-            slot,
-            may_have_earlier_sessions: false,
-        })
-    }
-
-    fn redial(
-        &self,
-        lost: &OwnLock,
-        last_error: Option<&DbError>,
-    ) -> Option<Result<Box<dyn Server + '_>, DbError>> {
-        if last_error.is_some() {
-            self.wait(Some(self.time() + millis(50)), |_| false);
-        }
-        let markers: Vec<_> = lost
-            .set
-            .all_keys()
-            .into_iter()
-            .map(|key| (key.reclaim_marker(), true))
-            .collect();
-        Some(self.log_in(millis(1000)).and_then(|mut link| {
-            link.ask(|world, pid| world.database.sessions[pid].locks = markers)?;
-            Ok(Box::new(ModelServer::new(link)) as Box<dyn Server>)
-        }))
-    }
-
-    fn stop_redialing(&self) {}
 }
 
 impl Server for ModelServer<'_> {
@@ -206,7 +87,9 @@ impl Server for ModelServer<'_> {
     fn last_ack_sent_at(&self) -> Moment {
         self.link.last_ack_sent_at
     }
+}
 
+impl Locks for ModelServer<'_> {
     fn take(&mut self, set: &LockSet, mode: AcquireMode) -> Result<Option<u32>, DbError> {
         self.link.ask(|world, pid| {
             self.may_have_record = world.database.record_created.is_some();
@@ -280,7 +163,9 @@ impl Server for ModelServer<'_> {
     fn move_into_transaction(&mut self, _held: &LockSet) -> Result<(), DbError> {
         unreachable!("no schedule has --xact")
     }
+}
 
+impl Notifications for ModelServer<'_> {
     fn listen(&mut self, keys: &[Key]) -> Result<(), DbError> {
         self.link
             .ask(|world, pid| world.database.sessions[pid].channels = keys.to_vec())
@@ -325,7 +210,9 @@ impl Server for ModelServer<'_> {
     fn flush_notifications(&mut self) -> Result<(), DbError> {
         Ok(())
     }
+}
 
+impl Waiting for ModelServer<'_> {
     fn is_crowded(&mut self, _timeout: Duration) -> Result<bool, DbError> {
         self.link.ask(|_, _| false)
     }
@@ -456,7 +343,9 @@ impl Server for ModelServer<'_> {
             })
         })
     }
+}
 
+impl Starting for ModelServer<'_> {
     fn check(&mut self, keys: &[Key]) -> Result<Check, DbError> {
         self.link.ask(|world, pid| {
             self.may_have_record = world.database.record_created.is_some();
@@ -467,68 +356,6 @@ impl Server for ModelServer<'_> {
         })
     }
 
-    fn open_record(&mut self) -> Result<bool, DbError> {
-        Ok(self.may_have_record
-            && self
-                .link
-                .ask(|world, _| world.database.record_created.is_some())?)
-    }
-
-    fn read_record(&mut self, _set: &LockSet) -> Result<Reading, DbError> {
-        self.link.ask(|world, _| Reading {
-            unfinished: world.database.unfinished.clone(),
-            age: record_age(world),
-        })
-    }
-
-    fn wait_out(&mut self, runs: &[RunId]) -> Result<(), DbError> {
-        self.link.ask(|world, _| {
-            world.count("runs waited out");
-            world
-                .database
-                .unfinished
-                .retain(|row| !runs.contains(&row.run));
-        })
-    }
-
-    fn hand_on_wait(&mut self, remaining: &[Unfinished]) -> Result<(), DbError> {
-        self.link.ask(|world, _| {
-            world.count("waits handed on");
-            for rest in remaining {
-                let copy = rest.run.numbered(world.random.u32(..));
-                for row in &mut world.database.unfinished {
-                    if (row.run, row.key) == (rest.run, rest.key) {
-                        (row.run, row.lease) = (copy, rest.lease + millis(1));
-                    }
-                }
-            }
-        })
-    }
-
-    fn write_start(&mut self, rows: &OwnRows) -> Result<(), DbError> {
-        self.write_rows(rows, |_| true).map(drop)
-    }
-
-    fn write_start_if_clear(&mut self, rows: &OwnRows) -> Result<bool, DbError> {
-        let start_delay = self.link.thread.invocation.options.lease.start_delay();
-        self.write_rows(rows, |world| {
-            record_age(world).is_some_and(|age| age >= start_delay)
-                && !world
-                    .database
-                    .unfinished
-                    .iter()
-                    .any(|run| run.conflicts_with(rows.held()))
-        })
-    }
-
-    fn runs_with_id(&mut self, _key: Key, _once: &Once) -> Result<Vec<PastRun>, DbError> {
-        unreachable!("no schedule has --once")
-    }
-
-    fn is_record_being_restored(&mut self) -> bool {
-        unreachable!("the model record rejects nothing")
-    }
-
     fn end_earlier_sessions(&mut self, _keys: &[Key]) -> Result<CleanupProgress, DbError> {
         unreachable!("no schedule has --tag-sessions")
     }
@@ -536,7 +363,9 @@ impl Server for ModelServer<'_> {
     fn fencing_token(&mut self) -> Result<i64, DbError> {
         unreachable!("no schedule has --fence")
     }
+}
 
+impl Holding for ModelServer<'_> {
     fn start_holding(&mut self) {
         self.link.timeout = None;
         self.link.is_holding = true;
@@ -554,17 +383,6 @@ impl Server for ModelServer<'_> {
                 is_evicted: false,
                 has_record: world.database.record_created.is_some(),
             })
-        })
-    }
-
-    fn keep_rows(&mut self, rows: &OwnRows) -> Result<bool, DbError> {
-        let own = self.link.thread.invocation.run;
-        self.write_rows(rows, |world| {
-            !world
-                .database
-                .unfinished
-                .iter()
-                .any(|row| row.run.is_of_same_process(own))
         })
     }
 
@@ -587,24 +405,6 @@ impl Server for ModelServer<'_> {
         })
     }
 
-    fn write_end(&mut self, rows: &OwnRows, _ending: Ending) -> Result<(), DbError> {
-        rows.note_end();
-        let own = self.link.thread.invocation.run;
-        if self
-            .link
-            .thread
-            .with(|world| world.database.record_created.is_none())
-        {
-            return Ok(());
-        }
-        self.link.ask(|world, _| {
-            world
-                .database
-                .unfinished
-                .retain(|row| !row.run.is_of_same_process(own))
-        })
-    }
-
     fn next_to_be_granted(&mut self, blocked: &[i32]) -> Result<Option<i32>, DbError> {
         self.link.ask(|world, _| {
             world
@@ -624,7 +424,9 @@ impl Server for ModelServer<'_> {
         self.link.is_holding = false;
         self.unlock(held, announcements)
     }
+}
 
+impl Reclaiming for ModelServer<'_> {
     fn claims(&mut self, keys: &[Key]) -> Result<Option<Vec<Claim>>, DbError> {
         self.link.ask(|world, _| {
             // Now and then the statement times out.

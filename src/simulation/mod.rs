@@ -8,11 +8,13 @@
 
 mod connection;
 mod database;
+mod environment;
 mod faults;
 mod job;
 mod judge;
 mod link;
 mod monitor;
+mod record;
 mod run;
 mod schedule;
 mod world;

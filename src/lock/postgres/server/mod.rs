@@ -1,0 +1,166 @@
+//! [`Server`] on a real backend. Each role has a file.
+
+mod holding;
+mod locks;
+mod notifications;
+mod reclaiming;
+mod recording;
+mod starting;
+mod waiting;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::blocking::Blocking;
+use super::channel::Channel;
+use crate::backend::transaction::{Backend, Pinning, ServerInfo};
+use crate::connecting::{Answer, DbError, DbErrorKind};
+use crate::invocation::Invocation;
+use crate::key::Key;
+use crate::key::set::LockSet;
+use crate::lock::messages::{LockEvent, Order};
+use crate::lock::server::Server;
+use crate::notice::Notice;
+use crate::record::trust::Record;
+use crate::sessions::cleanup::{Cleanup, CleanupProgress};
+use crate::time::Moment;
+
+pub struct RealServer<'a> {
+    invocation: &'a Invocation,
+    monitor: &'a Channel<LockEvent, Order>,
+    info: ServerInfo,
+    /// `None` while `blocking` has it.
+    backend: Option<Backend>,
+    blocking: Option<(Blocking, LockSet)>,
+    /// Whether the record's schema was there at the last try or poll.
+    may_have_record: bool,
+    /// The record as the first round trip found it, until a try fails.
+    pub first_record: Option<Record>,
+    /// The record as [`Server::open_record`] found it.
+    record: Option<Record>,
+    cleanup: Option<Cleanup>,
+    has_settled_in: bool,
+    /// The locks that tell `--list` when the keys were taken, once that has been seen to.
+    timestamps: Option<Vec<Key>>,
+}
+
+impl<'a> RealServer<'a> {
+    pub fn new(
+        invocation: &'a Invocation,
+        monitor: &'a Channel<LockEvent, Order>,
+        backend: Backend,
+    ) -> Self {
+        Self {
+            invocation,
+            monitor,
+            info: backend.server.clone(),
+            backend: Some(backend),
+            blocking: None,
+            may_have_record: false,
+            first_record: None,
+            record: None,
+            cleanup: None,
+            has_settled_in: false,
+            timestamps: None,
+        }
+    }
+
+    pub fn backend(&mut self) -> Result<&mut Backend, DbError> {
+        self.backend
+            .as_mut()
+            .ok_or_else(|| DbErrorKind::Refused.because("the connection has been closed"))
+    }
+
+    fn backend_and_record(&mut self) -> Result<(&mut Backend, Record), DbError> {
+        let Some(record) = self.record.clone() else {
+            return Err(DbErrorKind::Refused.rejection("the record has been dropped"));
+        };
+        Ok((self.backend()?, record))
+    }
+
+    fn write_timeout(&self) -> Duration {
+        self.invocation.options.lease.write_timeout()
+    }
+
+    fn note_record(&mut self, answer: &Answer) {
+        self.may_have_record =
+            answer.text("record").is_some() && !self.invocation.options.no_record;
+    }
+
+    /// Under `--xact`, the first try takes transaction locks on a backend of our own too.
+    pub fn note_first_try(
+        &mut self,
+        answer: &Answer,
+        set: &LockSet,
+    ) -> Result<Option<u32>, DbError> {
+        let slot = self.note_try(answer, set)?;
+        if let Some(slot) = slot
+            && self.invocation.options.xact
+            && !self.info.pooled
+        {
+            let backend = self.backend()?;
+            backend.add_transaction_locks(set.with_slot(slot).locks());
+            backend.pinning = Pinning::Transaction;
+        }
+        Ok(slot)
+    }
+
+    /// Reads the answer to a try. After one that lost, no transaction is left open.
+    fn note_try(&mut self, answer: &Answer, set: &LockSet) -> Result<Option<u32>, DbError> {
+        self.note_record(answer);
+        let slot = self.note_locks(answer, set)?;
+        if slot.is_none() {
+            self.first_record = None;
+            self.backend()?.end_transaction()?;
+        }
+        Ok(slot)
+    }
+
+    fn note_locks(&mut self, answer: &Answer, set: &LockSet) -> Result<Option<u32>, DbError> {
+        let slot = answer.optional("slot");
+        if let Some(slot) = slot
+            && self.info.pooled
+        {
+            self.backend()?
+                .add_transaction_locks(set.with_slot(slot).locks());
+        }
+        Ok(slot)
+    }
+
+    fn run_cleanup(&mut self, mut cleanup: Cleanup) -> Result<CleanupProgress, DbError> {
+        let monitor = self.monitor;
+        let notify = |notice| {
+            monitor
+                .sender
+                .send(LockEvent::Notice(Notice::Cleanup(notice)))
+        };
+        let progress = cleanup.round(self.backend()?, &notify)?;
+        if let CleanupProgress::Waiting { .. } = progress {
+            self.cleanup = Some(cleanup);
+        }
+        Ok(progress)
+    }
+}
+
+impl Server for RealServer<'_> {
+    fn info(&self) -> &ServerInfo {
+        &self.info
+    }
+
+    fn backend_pid(&self) -> i32 {
+        self.backend.as_ref().map_or(0, |backend| backend.pid)
+    }
+
+    fn socket(&self) -> Option<Arc<OwnedFd>> {
+        self.backend
+            .as_ref()
+            .map(|backend| backend.connection.socket())
+    }
+
+    fn last_ack_sent_at(&self) -> Moment {
+        self.backend
+            .as_ref()
+            .map_or(Moment(Duration::ZERO), |backend| backend.last_ack_sent_at)
+    }
+}

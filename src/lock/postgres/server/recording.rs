@@ -1,0 +1,88 @@
+//! [`Recording`] on a real backend.
+
+use super::RealServer;
+use crate::connecting::DbError;
+use crate::invocation::RunId;
+use crate::key::Key;
+use crate::key::set::LockSet;
+use crate::lock::server::Recording;
+use crate::options::Once;
+use crate::record::errors;
+use crate::record::own::OwnRows;
+use crate::record::row::{Ending, PastRun, Reading, Unfinished};
+use crate::record::trust::{self, Record};
+
+impl Recording for RealServer<'_> {
+    fn open_record(&mut self) -> Result<bool, DbError> {
+        let timeout = self.write_timeout();
+        self.record = match self.first_record.take() {
+            _ if !self.may_have_record => None,
+            Some(record) => Some(record),
+            None => Record::open(self.backend()?, timeout)?,
+        };
+        Ok(self.record.is_some())
+    }
+
+    fn read_record(&mut self, set: &LockSet) -> Result<Reading, DbError> {
+        let lease = self.invocation.options.lease;
+        let (backend, record) = self.backend_and_record()?;
+        record.read(backend, set, &lease)
+    }
+
+    fn wait_out(&mut self, runs: &[RunId]) -> Result<(), DbError> {
+        let timeout = self.write_timeout();
+        let (backend, record) = self.backend_and_record()?;
+        record.wait_out(backend, runs, timeout)
+    }
+
+    fn hand_on_wait(&mut self, remaining: &[Unfinished]) -> Result<(), DbError> {
+        let timeout = self.write_timeout();
+        let (backend, record) = self.backend_and_record()?;
+        record.hand_on_wait(backend, remaining, timeout)
+    }
+
+    fn write_start(&mut self, rows: &OwnRows) -> Result<(), DbError> {
+        let (backend, record) = self.backend_and_record()?;
+        rows.start(&record, backend)
+    }
+
+    fn write_start_if_clear(&mut self, rows: &OwnRows) -> Result<bool, DbError> {
+        let (backend, record) = self.backend_and_record()?;
+        rows.start_if_clear(&record, backend)
+    }
+
+    fn runs_with_id(&mut self, key: Key, once: &Once) -> Result<Vec<PastRun>, DbError> {
+        let timeout = self.write_timeout();
+        let record = match self.first_record.clone() {
+            Some(record) => Some(record),
+            None => Record::open(self.backend()?, timeout)?,
+        };
+        let backend = self.backend()?;
+        trust::require(record, once.option(), backend)?
+            .runs_with_id(backend, key, &once.id, timeout)
+    }
+
+    fn is_record_being_restored(&mut self) -> bool {
+        let timeout = self.write_timeout();
+        self.backend()
+            .and_then(|backend| errors::is_being_restored(backend, timeout))
+            .unwrap_or(false)
+    }
+
+    fn keep_rows(&mut self, rows: &OwnRows) -> Result<bool, DbError> {
+        let timeout = self.invocation.options.lease.diagnostic_timeout();
+        let Some(record) = Record::open(self.backend()?, timeout)? else {
+            return Ok(false);
+        };
+        record.check_trust()?;
+        if rows.is_present(self.backend()?, timeout)? {
+            return Ok(false);
+        }
+        rows.write_again(&record, self.backend()?)?;
+        Ok(true)
+    }
+
+    fn write_end(&mut self, rows: &OwnRows, ending: Ending) -> Result<(), DbError> {
+        rows.end(self.backend()?, ending)
+    }
+}

@@ -1,0 +1,78 @@
+//! [`Starting`] on a real backend.
+
+use super::RealServer;
+use crate::backend::durable;
+use crate::backend::sql::{self, RECORD};
+use crate::connecting::DbError;
+use crate::key::Key;
+use crate::lock::evict;
+use crate::lock::server::{Check, Starting};
+use crate::record::trust::Record;
+use crate::sessions::cleanup::{Cleanup, CleanupProgress};
+use crate::sessions::tag::lock_tag;
+
+/// A transaction id goes backwards after a crash unless the transaction wrote something and waited
+/// for the disk. An empty logical message is the write that needs no table and no privilege.
+const TOKEN: &str =
+    "SELECT txid_current() AS token, pg_logical_emit_message(true, 'pglock', ''::text)";
+
+impl RealServer<'_> {
+    /// The tags of the earlier runs under these keys, or their common starts.
+    fn earlier_tags(&mut self, keys: &[Key]) -> Result<Vec<String>, DbError> {
+        let starts: Vec<String> = keys
+            .iter()
+            .map(|&key| lock_tag(key, &self.info.database))
+            .collect();
+        let Some(record) = self.record.clone().filter(Record::is_trusted) else {
+            return Ok(starts);
+        };
+        let timeout = self.write_timeout();
+        let mut tags = record.tags_to_end(self.backend()?, keys, timeout)?;
+        // Any role can write a row, so a tag counts only if it is of one of our keys.
+        tags.retain(|tag| {
+            starts
+                .iter()
+                .any(|start| tag.len() > start.len() && tag.starts_with(start))
+        });
+        Ok(tags)
+    }
+}
+
+impl Starting for RealServer<'_> {
+    fn check(&mut self, keys: &[Key]) -> Result<Check, DbError> {
+        let application = &self.invocation.application;
+        let answer = self.backend()?.renew(&format!(
+            "SELECT {} AS unclaimed, {}, {RECORD}",
+            sql::nobody_reclaims(keys),
+            evict::is_asked(keys, application)
+        ))?;
+        self.note_record(&answer);
+        let backend = self.backend()?;
+        Ok(Check {
+            is_wanted_back: !answer.is_true("unclaimed"),
+            is_evicted: answer.is_true("evicted")
+                && evict::is_rightful(backend, keys, application)?,
+        })
+    }
+
+    fn end_earlier_sessions(&mut self, keys: &[Key]) -> Result<CleanupProgress, DbError> {
+        if let Some(cleanup) = self.cleanup.take() {
+            return self.run_cleanup(cleanup);
+        }
+        let tags = self.earlier_tags(keys)?;
+        if tags.is_empty() {
+            return Ok(CleanupProgress::Done {
+                has_given_up: false,
+            });
+        }
+        self.run_cleanup(Cleanup::of_earlier_runs(
+            tags,
+            self.invocation.options.lease.ttl,
+        ))
+    }
+
+    fn fencing_token(&mut self) -> Result<i64, DbError> {
+        let timeout = self.write_timeout();
+        durable::write_replicated(self.backend()?, TOKEN, timeout)?.get("token")
+    }
+}

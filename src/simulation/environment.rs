@@ -1,0 +1,92 @@
+//! What a simulated worker has in place of the clock, its channels and the network.
+
+use std::sync::mpsc::TryRecvError;
+
+use super::connection::ModelServer;
+use super::link::Thread;
+use super::world::millis;
+use crate::backend::sql::AcquireMode;
+use crate::connecting::DbError;
+use crate::key::Key;
+use crate::key::set::LockSet;
+use crate::lock::messages::{LockEvent, Order, OwnLock};
+use crate::lock::server::{Connected, Environment, Locks, Server};
+use crate::nest::info::OuterHolder;
+use crate::time::Moment;
+
+impl Environment for Thread<'_> {
+    fn now(&self) -> Moment {
+        self.time()
+    }
+
+    fn sleep(&self, until: Option<Moment>) {
+        self.wait(until, |world| self.has_orders(world));
+    }
+
+    fn send(&self, event: LockEvent) {
+        self.with(|world| world.hear_worker(self.who, self.number, event));
+    }
+
+    fn receive(&self) -> Result<Order, TryRecvError> {
+        self.with(|world| match world.inboxes.get_mut(&self.number) {
+            Some(orders) => orders.pop_front().ok_or(TryRecvError::Empty),
+            None => Err(TryRecvError::Disconnected),
+        })
+    }
+
+    fn outer_holders(&self, _wanted: &[Key]) -> Vec<OuterHolder> {
+        self.with(|world| {
+            let contender = &world.contenders[self.who];
+            if contender.nested != Some(self.number) {
+                return Vec::new();
+            }
+            let outermost = contender.grant.iter().map(|grant| &grant.info);
+            let outers = contender.job.middle_lock.iter().chain(outermost);
+            outers
+                .map(|info| OuterHolder {
+                    info: info.clone(),
+                    stream: None,
+                })
+                .collect()
+        })
+    }
+
+    fn connect(&self, first_try: Option<&LockSet>) -> Result<Connected<'_>, DbError> {
+        let options = &self.invocation.options;
+        let mut server = ModelServer::new(self.log_in(options.lease.ttl)?);
+        let slot = match first_try {
+            Some(set) => server.take(set, AcquireMode::IfNoWaiters)?,
+            None => server.link.ask(|_, _| None)?,
+        };
+        let keys = options.known_keys().unwrap();
+        Ok(Connected {
+            server: Box::new(server),
+            keys,
+            has_tried: first_try.is_some(),
+            slot,
+            may_have_earlier_sessions: false,
+        })
+    }
+
+    fn redial(
+        &self,
+        lost: &OwnLock,
+        last_error: Option<&DbError>,
+    ) -> Option<Result<Box<dyn Server + '_>, DbError>> {
+        if last_error.is_some() {
+            self.wait(Some(self.time() + millis(50)), |_| false);
+        }
+        let markers: Vec<_> = lost
+            .set
+            .all_keys()
+            .into_iter()
+            .map(|key| (key.reclaim_marker(), true))
+            .collect();
+        Some(self.log_in(millis(1000)).and_then(|mut link| {
+            link.ask(|world, pid| world.database.sessions[pid].locks = markers)?;
+            Ok(Box::new(ModelServer::new(link)) as Box<dyn Server>)
+        }))
+    }
+
+    fn stop_redialing(&self) {}
+}
