@@ -20,6 +20,7 @@ use crate::nest::info::OuterHolder;
 use crate::options::Once;
 use crate::record::own::OwnRows;
 use crate::record::row::{Ending, PastRun, Reading, Unfinished};
+use crate::record::trust::Record;
 use crate::sessions::cleanup::CleanupProgress;
 use crate::sessions::evidence::ServerClock;
 use crate::sessions::sockets::found::DeadSockets;
@@ -117,8 +118,8 @@ pub trait Waiting {
     ) -> Result<(Vec<Key>, bool), DbError>;
     /// Gives back our tickets and tells the next in line. `has_won` says that we go on to a job.
     fn leave_line(&mut self, tickets: &[Ticket], has_won: bool) -> Result<(), DbError>;
-    /// Starts to wait in the server's own queue. Until that has ended, only the next two may be
-    /// called.
+    /// Starts to wait in the server's own queue. Until [`Self::await_grant`] has the result, or
+    /// [`Self::cancel_blocking`] is called, the connection refuses all else.
     fn start_blocking(&mut self, set: &LockSet, deadline: Option<Moment>) -> Result<(), DbError>;
     /// The result of that wait, as [`Self::take`] gives it, or `None` if an order comes first.
     fn await_grant(&mut self) -> Option<Result<Option<u32>, DbError>>;
@@ -133,23 +134,28 @@ pub trait Starting {
     /// Confirms the lock, and finds out who wants us to let go of it.
     fn check(&mut self, keys: &[Key]) -> Result<Check, DbError>;
     /// One round of ending the tagged sessions that earlier runs under these keys have left.
-    fn end_earlier_sessions(&mut self, keys: &[Key]) -> Result<CleanupProgress, DbError>;
+    fn end_earlier_sessions(
+        &mut self,
+        record: Option<&Record>,
+        keys: &[Key],
+    ) -> Result<CleanupProgress, DbError>;
     /// For `--fence`: a transaction id that is committed while the lock is held.
     fn fencing_token(&mut self) -> Result<i64, DbError>;
 }
 
-/// The record.
+/// Reading and writing the record. What takes no [`Record`] opens it anew.
 pub trait Recording {
-    /// Returns whether there is a record. The next five use the one that this found.
-    fn open_record(&mut self) -> Result<bool, DbError>;
-    fn read_record(&mut self, set: &LockSet) -> Result<Reading, DbError>;
+    /// `None` if there is no record.
+    fn open_record(&mut self) -> Result<Option<Record>, DbError>;
+    fn read_record(&mut self, record: &Record, set: &LockSet) -> Result<Reading, DbError>;
     /// Marks these runs, so that nobody waits for them again.
-    fn wait_out(&mut self, runs: &[RunId]) -> Result<(), DbError>;
+    fn wait_out(&mut self, record: &Record, runs: &[RunId]) -> Result<(), DbError>;
     /// Leaves the rest of an interrupted wait to the next winner.
-    fn hand_on_wait(&mut self, remaining: &[Unfinished]) -> Result<(), DbError>;
-    fn write_start(&mut self, rows: &OwnRows) -> Result<(), DbError>;
-    /// The same, unless the record has anything to wait for or to read. Returns whether it wrote.
-    fn write_start_if_clear(&mut self, rows: &OwnRows) -> Result<bool, DbError>;
+    fn hand_on_wait(&mut self, record: &Record, remaining: &[Unfinished]) -> Result<(), DbError>;
+    fn write_start(&mut self, record: &Record, rows: &OwnRows) -> Result<(), DbError>;
+    /// Writes the start unless the record has anything to wait for or to read. Returns whether it
+    /// wrote.
+    fn write_start_if_clear(&mut self, record: &Record, rows: &OwnRows) -> Result<bool, DbError>;
     /// The newest first.
     fn runs_with_id(&mut self, key: Key, once: &Once) -> Result<Vec<PastRun>, DbError>;
     fn is_record_being_restored(&mut self) -> bool;

@@ -19,6 +19,7 @@ const VIEWS: [&str; 3] = ["own_runs", "unfinished_runs", "expired_runs"];
 
 /// Proof that the record is there, whole and in our format.
 #[derive(Clone)]
+#[cfg_attr(test, derive(Default))]
 pub struct Record {
     /// Why our role may only copy rows out of it.
     distrust: Option<String>,

@@ -23,6 +23,7 @@ use crate::lock::server::{
     Check, Claim, HolderPoll, Holding, Joining, Locks, Notifications, Probe, Reclaiming, Server,
     Starting, Ticket, Waiting, Watch,
 };
+use crate::record::trust::Record;
 use crate::sessions::cleanup::CleanupProgress;
 use crate::sessions::evidence::ServerClock;
 use crate::sessions::sockets::found::DeadSockets;
@@ -356,7 +357,11 @@ impl Starting for ModelServer<'_> {
         })
     }
 
-    fn end_earlier_sessions(&mut self, _keys: &[Key]) -> Result<CleanupProgress, DbError> {
+    fn end_earlier_sessions(
+        &mut self,
+        _: Option<&Record>,
+        _keys: &[Key],
+    ) -> Result<CleanupProgress, DbError> {
         unreachable!("no schedule has --tag-sessions")
     }
 

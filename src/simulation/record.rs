@@ -12,6 +12,7 @@ use crate::lock::server::Recording;
 use crate::options::Once;
 use crate::record::own::OwnRows;
 use crate::record::row::{Ending, PastRun, Reading, Unfinished};
+use crate::record::trust::Record;
 
 impl ModelServer<'_> {
     /// Writes our rows, if there is a record and `condition` holds.
@@ -53,21 +54,22 @@ fn record_age(world: &World) -> Option<Duration> {
 }
 
 impl Recording for ModelServer<'_> {
-    fn open_record(&mut self) -> Result<bool, DbError> {
-        Ok(self.may_have_record
-            && self
-                .link
-                .ask(|world, _| world.database.record_created.is_some())?)
+    fn open_record(&mut self) -> Result<Option<Record>, DbError> {
+        if !self.may_have_record {
+            return Ok(None);
+        }
+        self.link
+            .ask(|world, _| world.database.record_created.map(|_| Record::default()))
     }
 
-    fn read_record(&mut self, _set: &LockSet) -> Result<Reading, DbError> {
+    fn read_record(&mut self, _: &Record, _set: &LockSet) -> Result<Reading, DbError> {
         self.link.ask(|world, _| Reading {
             unfinished: world.database.unfinished.clone(),
             age: record_age(world),
         })
     }
 
-    fn wait_out(&mut self, runs: &[RunId]) -> Result<(), DbError> {
+    fn wait_out(&mut self, _: &Record, runs: &[RunId]) -> Result<(), DbError> {
         self.link.ask(|world, _| {
             world.count("runs waited out");
             world
@@ -77,7 +79,7 @@ impl Recording for ModelServer<'_> {
         })
     }
 
-    fn hand_on_wait(&mut self, remaining: &[Unfinished]) -> Result<(), DbError> {
+    fn hand_on_wait(&mut self, _: &Record, remaining: &[Unfinished]) -> Result<(), DbError> {
         self.link.ask(|world, _| {
             world.count("waits handed on");
             for rest in remaining {
@@ -91,11 +93,11 @@ impl Recording for ModelServer<'_> {
         })
     }
 
-    fn write_start(&mut self, rows: &OwnRows) -> Result<(), DbError> {
+    fn write_start(&mut self, _: &Record, rows: &OwnRows) -> Result<(), DbError> {
         self.write_rows(rows, |_| true).map(drop)
     }
 
-    fn write_start_if_clear(&mut self, rows: &OwnRows) -> Result<bool, DbError> {
+    fn write_start_if_clear(&mut self, _: &Record, rows: &OwnRows) -> Result<bool, DbError> {
         let start_delay = self.link.thread.invocation.options.lease.start_delay();
         self.write_rows(rows, |world| {
             record_age(world).is_some_and(|age| age >= start_delay)

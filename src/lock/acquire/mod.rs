@@ -160,8 +160,8 @@ fn holding(attempt: Attempt<'_>, start: Start) -> Round<'_> {
     };
     let holder = Holder {
         tickets: attempt.queue.map(|queue| queue.tickets).unwrap_or_default(),
-        has_read_record: start.win.has_record,
-        has_start_delay: !start.win.has_record || start.win.young_until.is_some(),
+        has_read_record: start.win.record.is_some(),
+        has_start_delay: start.win.record.is_none() || start.win.young_until.is_some(),
         ..Holder::new(attempt.server, lock)
     };
     let grant = holder.grant(attempt.borrowed.streams);

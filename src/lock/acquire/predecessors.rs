@@ -20,6 +20,7 @@ use crate::lock::announcement::Announcement;
 use crate::notice::Delay;
 use crate::options::LockOptions;
 use crate::record::row::{Reading, Unfinished};
+use crate::record::trust::Record;
 use crate::time::Moment;
 
 /// How long a winner leaves a holder that may have lost its connection to take the lock back.
@@ -56,7 +57,7 @@ struct Suspect {
 pub struct Win {
     pub at: Moment,
     pub held: LockSet,
-    pub has_record: bool,
+    pub record: Option<Record>,
     /// The runs in the record that conflict with ours.
     pub unfinished: Vec<Unfinished>,
     /// Until then the record may lack a job that started before it was made.
@@ -66,13 +67,12 @@ pub struct Win {
 }
 
 impl Win {
-    /// `None` if there is no record.
-    pub fn note_record(&mut self, now: Moment, reading: Option<Reading>, lease: &Lease) {
-        self.has_record = reading.is_some();
+    /// With no record, the reading is empty.
+    pub fn note_reading(&mut self, now: Moment, reading: Reading, lease: &Lease) {
         let Reading {
             mut unfinished,
             age,
-        } = reading.unwrap_or_default();
+        } = reading;
         unfinished.retain(|run| run.conflicts_with(&self.held));
         self.unfinished = unfinished;
         self.young_until = match age {
@@ -125,7 +125,7 @@ impl Predecessors {
             win.at + self.lease.start_delay()
         };
         // Safeguard: with no record, the start delay outlasts any job under `--survive`.
-        if !win.has_record {
+        if win.record.is_none() {
             delays.push((end_of_start_delay, Delay::Survive));
         }
         // Safeguard: a young record keeps the start delay.
@@ -310,7 +310,7 @@ impl Predecessors {
         Win {
             at: now,
             held,
-            has_record: false,
+            record: None,
             unfinished: Vec::new(),
             young_until: None,
             checked_at: None,

@@ -18,6 +18,7 @@ use crate::notice::Notice;
 use crate::record::errors;
 use crate::record::own::OwnRows;
 use crate::record::row::{self, Ending, PastRun, Precedent, Reading};
+use crate::record::trust::Record;
 use crate::time::WaitPolicy;
 
 /// How long a winner with nothing to wait for may take to write its row.
@@ -35,29 +36,31 @@ impl Waiter<'_> {
         let mut is_recorded = false;
         let mut read = || {
             self.end_unstarted(attempt)?;
-            if !attempt.server.open_record()? {
-                return Ok(None);
-            }
+            win.record = attempt.server.open_record()?;
+            let Some(record) = &win.record else {
+                return Ok(Reading::default());
+            };
             if let Some(rows) = rows {
-                is_recorded = self.write_start_if_clear(attempt, rows)?;
+                is_recorded = self.write_start_if_clear(attempt, record, rows)?;
             }
             if is_recorded {
-                return Ok(Some(Reading::default()));
+                return Ok(Reading::default());
             }
-            attempt.server.read_record(&win.held).map(Some)
+            attempt.server.read_record(record, &win.held)
         };
         let reading = read().map_err(|error| self.record_failed(attempt, error))?;
-        win.note_record(self.now(), reading, &self.options().lease);
+        win.note_reading(self.now(), reading, &self.options().lease);
         Ok(is_recorded)
     }
 
     fn write_start_if_clear(
         &mut self,
         attempt: &mut Attempt<'_>,
+        record: &Record,
         rows: &Arc<OwnRows>,
     ) -> Result<bool, DbError> {
         self.unstarted = Some(Arc::clone(rows));
-        match attempt.server.write_start_if_clear(rows) {
+        match attempt.server.write_start_if_clear(record, rows) {
             Ok(true) => Ok(true),
             Err(error) if !error.is_rejection || rows.is_needed() => Err(error),
             Ok(false) | Err(_) => {
@@ -71,11 +74,12 @@ impl Waiter<'_> {
     pub fn write_start(
         &mut self,
         attempt: &mut Attempt<'_>,
+        record: &Record,
         rows: &Arc<OwnRows>,
     ) -> Result<bool, DbError> {
         self.unstarted = Some(Arc::clone(rows));
         // Safeguard: a run's start is recorded before its job begins.
-        if let Err(error) = attempt.server.write_start(rows) {
+        if let Err(error) = attempt.server.write_start(record, rows) {
             if !error.is_rejection || rows.is_needed() {
                 return Err(self.record_failed(attempt, error));
             }
@@ -88,16 +92,16 @@ impl Waiter<'_> {
 
     /// If the server rejects it, the next run waits for them again.
     pub fn mark_waited_out(&mut self, attempt: &mut Attempt<'_>, win: &Win) -> Result<(), DbError> {
-        if win.unfinished.is_empty() {
+        let Some(record) = win.record.as_ref().filter(|_| !win.unfinished.is_empty()) else {
             return Ok(());
-        }
+        };
         for run in &win.unfinished {
             if !run.run.is_of_same_process(self.worker.invocation.run) {
                 self.worker.tell(Notice::FoundLost(run.clone()));
             }
         }
         let runs: Vec<RunId> = win.unfinished.iter().map(|run| run.run).collect();
-        allow_rejection(attempt.server.wait_out(&runs))
+        allow_rejection(attempt.server.wait_out(record, &runs))
     }
 
     /// Ends the rows of a job that did not start after all.
@@ -158,10 +162,16 @@ impl Waiter<'_> {
         let options = self.options();
         let mark = holder.and_then(|holder| holder.client.identity()?.mark);
         let is_no_pglock = holder.is_some() && mark.is_none();
-        if !options.is_periodic() || is_no_pglock || !attempt.server.open_record()? {
+        if !options.is_periodic() || is_no_pglock {
             return Ok(false);
         }
-        let unfinished = attempt.server.read_record(&attempt.set)?.unfinished;
+        let Some(record) = attempt.server.open_record()? else {
+            return Ok(false);
+        };
+        let unfinished = attempt
+            .server
+            .read_record(&record, &attempt.set)?
+            .unfinished;
         if unfinished
             .iter()
             .any(|run| Some(run.run.mark().as_str()) == mark)

@@ -86,8 +86,10 @@ impl Waiter<'_> {
         }
         let token = self.token(attempt)?;
         self.check_cancelled()?;
-        if win.has_record && !is_recorded {
-            is_recorded = self.write_start(attempt, &rows)?;
+        if let Some(record) = &win.record
+            && !is_recorded
+        {
+            is_recorded = self.write_start(attempt, record, &rows)?;
             self.check_cancelled()?;
         }
         if options.xact {
@@ -145,7 +147,7 @@ impl Waiter<'_> {
             // too.
             let waits_for_runs =
                 !win.unfinished.is_empty() && !self.is_delay_over(win, was_blocked);
-            if waits_for_runs || !win.has_record {
+            if waits_for_runs || win.record.is_none() {
                 self.read_record(attempt, win, None)?;
             }
         }
@@ -220,13 +222,15 @@ impl Waiter<'_> {
         // Sessions can appear during any delay, so only a start at the first round trip rules them
         // out.
         let has_none = !attempt.may_have_earlier_sessions
-            && !win.has_record
+            && win.record.is_none()
             && self.predecessors.earliest_start(win).is_none();
         if !options.tag_sessions || win.held.shared || has_none {
             return Ok(());
         }
         loop {
-            let progress = attempt.server.end_earlier_sessions(&win.held.keys);
+            let progress = attempt
+                .server
+                .end_earlier_sessions(win.record.as_ref(), &win.held.keys);
             match progress.map_err(|error| self.record_failed(attempt, error))? {
                 CleanupProgress::Done {
                     has_given_up: false,
@@ -276,8 +280,8 @@ fn hand_on_wait(attempt: &mut Attempt<'_>, win: &Win) -> Result<(), DbError> {
         }
         remaining.push(run);
     }
-    if remaining.is_empty() {
-        return Ok(());
+    match &win.record {
+        Some(record) if !remaining.is_empty() => attempt.server.hand_on_wait(record, &remaining),
+        _ => Ok(()),
     }
-    attempt.server.hand_on_wait(&remaining)
 }

@@ -37,8 +37,6 @@ pub struct RealServer<'a> {
     may_have_record: bool,
     /// The record as the first round trip found it, until a try fails.
     pub first_record: Option<Record>,
-    /// The record as [`Server::open_record`] found it.
-    record: Option<Record>,
     cleanup: Option<Cleanup>,
     has_settled_in: bool,
     /// The locks that tell `--list` when the keys were taken, once that has been seen to.
@@ -59,7 +57,6 @@ impl<'a> RealServer<'a> {
             blocking: None,
             may_have_record: false,
             first_record: None,
-            record: None,
             cleanup: None,
             has_settled_in: false,
             timestamps: None,
@@ -70,13 +67,6 @@ impl<'a> RealServer<'a> {
         self.backend
             .as_mut()
             .ok_or_else(|| DbErrorKind::Refused.because("the connection has been closed"))
-    }
-
-    fn backend_and_record(&mut self) -> Result<(&mut Backend, Record), DbError> {
-        let Some(record) = self.record.clone() else {
-            return Err(DbErrorKind::Refused.rejection("the record has been dropped"));
-        };
-        Ok((self.backend()?, record))
     }
 
     fn write_timeout(&self) -> Duration {

@@ -13,42 +13,36 @@ use crate::record::row::{Ending, PastRun, Reading, Unfinished};
 use crate::record::trust::{self, Record};
 
 impl Recording for RealServer<'_> {
-    fn open_record(&mut self) -> Result<bool, DbError> {
+    fn open_record(&mut self) -> Result<Option<Record>, DbError> {
         let timeout = self.write_timeout();
-        self.record = match self.first_record.take() {
-            _ if !self.may_have_record => None,
-            Some(record) => Some(record),
-            None => Record::open(self.backend()?, timeout)?,
-        };
-        Ok(self.record.is_some())
+        match self.first_record.take() {
+            _ if !self.may_have_record => Ok(None),
+            Some(record) => Ok(Some(record)),
+            None => Record::open(self.backend()?, timeout),
+        }
     }
 
-    fn read_record(&mut self, set: &LockSet) -> Result<Reading, DbError> {
+    fn read_record(&mut self, record: &Record, set: &LockSet) -> Result<Reading, DbError> {
         let lease = self.invocation.options.lease;
-        let (backend, record) = self.backend_and_record()?;
-        record.read(backend, set, &lease)
+        record.read(self.backend()?, set, &lease)
     }
 
-    fn wait_out(&mut self, runs: &[RunId]) -> Result<(), DbError> {
+    fn wait_out(&mut self, record: &Record, runs: &[RunId]) -> Result<(), DbError> {
         let timeout = self.write_timeout();
-        let (backend, record) = self.backend_and_record()?;
-        record.wait_out(backend, runs, timeout)
+        record.wait_out(self.backend()?, runs, timeout)
     }
 
-    fn hand_on_wait(&mut self, remaining: &[Unfinished]) -> Result<(), DbError> {
+    fn hand_on_wait(&mut self, record: &Record, remaining: &[Unfinished]) -> Result<(), DbError> {
         let timeout = self.write_timeout();
-        let (backend, record) = self.backend_and_record()?;
-        record.hand_on_wait(backend, remaining, timeout)
+        record.hand_on_wait(self.backend()?, remaining, timeout)
     }
 
-    fn write_start(&mut self, rows: &OwnRows) -> Result<(), DbError> {
-        let (backend, record) = self.backend_and_record()?;
-        rows.start(&record, backend)
+    fn write_start(&mut self, record: &Record, rows: &OwnRows) -> Result<(), DbError> {
+        rows.start(record, self.backend()?)
     }
 
-    fn write_start_if_clear(&mut self, rows: &OwnRows) -> Result<bool, DbError> {
-        let (backend, record) = self.backend_and_record()?;
-        rows.start_if_clear(&record, backend)
+    fn write_start_if_clear(&mut self, record: &Record, rows: &OwnRows) -> Result<bool, DbError> {
+        rows.start_if_clear(record, self.backend()?)
     }
 
     fn runs_with_id(&mut self, key: Key, once: &Once) -> Result<Vec<PastRun>, DbError> {

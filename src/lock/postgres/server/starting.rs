@@ -18,12 +18,16 @@ const TOKEN: &str =
 
 impl RealServer<'_> {
     /// The tags of the earlier runs under these keys, or their common starts.
-    fn earlier_tags(&mut self, keys: &[Key]) -> Result<Vec<String>, DbError> {
+    fn earlier_tags(
+        &mut self,
+        record: Option<&Record>,
+        keys: &[Key],
+    ) -> Result<Vec<String>, DbError> {
         let starts: Vec<String> = keys
             .iter()
             .map(|&key| lock_tag(key, &self.info.database))
             .collect();
-        let Some(record) = self.record.clone().filter(Record::is_trusted) else {
+        let Some(record) = record.filter(|record| record.is_trusted()) else {
             return Ok(starts);
         };
         let timeout = self.write_timeout();
@@ -55,11 +59,15 @@ impl Starting for RealServer<'_> {
         })
     }
 
-    fn end_earlier_sessions(&mut self, keys: &[Key]) -> Result<CleanupProgress, DbError> {
+    fn end_earlier_sessions(
+        &mut self,
+        record: Option<&Record>,
+        keys: &[Key],
+    ) -> Result<CleanupProgress, DbError> {
         if let Some(cleanup) = self.cleanup.take() {
             return self.run_cleanup(cleanup);
         }
-        let tags = self.earlier_tags(keys)?;
+        let tags = self.earlier_tags(record, keys)?;
         if tags.is_empty() {
             return Ok(CleanupProgress::Done {
                 has_given_up: false,
