@@ -12,7 +12,30 @@ use procfs::net;
 use crate::sys::types::{TcpInfo, TcpSocket, TcpState, UnixSocket};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
-const HEADER_SIZE: usize = 16;
+const HEADER_SIZE: usize = size_of::<libc::nlmsghdr>();
+
+/// The offsets of the fields that we read in the kernel's structures, and their sizes.
+mod layout {
+    pub const NLMSG_LEN: usize = 0;
+    pub const NLMSG_TYPE: usize = 4;
+    pub const NLMSGERR_ERROR: usize = 0;
+
+    pub const INET_DIAG_MSG_INODE: usize = 68;
+    pub const INET_DIAG_MSG_SIZE: usize = 72;
+
+    pub const UNIX_DIAG_MSG_INODE: usize = 4;
+    pub const UNIX_DIAG_MSG_SIZE: usize = 16;
+
+    // struct tcp_info has all of these since Linux 4.6.
+    pub const TCPI_UNACKED: usize = 24;
+    pub const TCPI_LAST_DATA_SENT: usize = 44;
+    pub const TCPI_LAST_DATA_RECV: usize = 52;
+    pub const TCPI_LAST_ACK_RECV: usize = 56;
+    pub const TCPI_BYTES_RECEIVED: usize = 128;
+    pub const TCPI_SEGS_IN: usize = 140;
+    pub const TCPI_DATA_SEGS_IN: usize = 152;
+    pub const TCPI_DATA_SEGS_OUT: usize = 156;
+}
 
 /// Every TCP socket in our network namespace.
 pub fn tcp_sockets() -> Option<Vec<TcpSocket>> {
@@ -112,25 +135,24 @@ impl SocketDiagnostics {
         let mut buffer = [0; 2048];
         let length = self.0.read(&mut buffer).ok()?;
         let (header, message) = buffer[..length].split_at_checked(HEADER_SIZE)?;
-        // struct inet_diag_msg ends with the inode.
-        if header[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes()
-            || u64::from(u32_at(message, 68)?) != inode
-        {
+        let found_inode = u32_at(message, layout::INET_DIAG_MSG_INODE)?;
+        if !describes_socket(header) || u64::from(found_inode) != inode {
             return None;
         }
-        let (_, info) = attributes(message.get(72..)?).find(|(kind, _)| *kind == INET_DIAG_INFO)?;
+        let (_, info) = attributes(message.get(layout::INET_DIAG_MSG_SIZE..)?)
+            .find(|(kind, _)| *kind == INET_DIAG_INFO)?;
         let time_at =
             |offset| u32_at(info, offset).map(|millis| Duration::from_millis(millis.into()));
-        // The offsets are those of struct tcp_info, which has them all since Linux 4.6.
+        let segments_received = u32_at(info, layout::TCPI_DATA_SEGS_IN)?;
         Some(TcpInfo {
-            has_unacknowledged: u32_at(info, 24)? > 0,
-            since_sent: time_at(44)?,
-            since_received: time_at(52)?,
-            since_acknowledged: time_at(56)?,
-            bytes_received: u64::from_ne_bytes(*info.get(128..)?.first_chunk()?),
-            segments_received: u32_at(info, 152)?,
-            segments_sent: u32_at(info, 156)?,
-            bare_acks_received: u32_at(info, 140)?.wrapping_sub(u32_at(info, 152)?),
+            has_unacknowledged: u32_at(info, layout::TCPI_UNACKED)? > 0,
+            since_sent: time_at(layout::TCPI_LAST_DATA_SENT)?,
+            since_received: time_at(layout::TCPI_LAST_DATA_RECV)?,
+            since_acknowledged: time_at(layout::TCPI_LAST_ACK_RECV)?,
+            bytes_received: bytes_at(info, layout::TCPI_BYTES_RECEIVED).map(u64::from_ne_bytes)?,
+            segments_received,
+            segments_sent: u32_at(info, layout::TCPI_DATA_SEGS_OUT)?,
+            bare_acks_received: u32_at(info, layout::TCPI_SEGS_IN)?.wrapping_sub(segments_received),
         })
     }
 }
@@ -155,24 +177,24 @@ pub fn unix_sockets() -> Option<HashMap<u64, UnixSocket>> {
     loop {
         let length = netlink.0.read(&mut buffer).ok()?;
         let mut messages = &buffer[..length];
-        while let Some(size) = u32_at(messages, 0) {
+        while let Some(size) = u32_at(messages, layout::NLMSG_LEN) {
             let message = messages.get(HEADER_SIZE..size as usize)?;
-            if messages[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes() {
+            if !describes_socket(messages) {
                 // The list ends with an error number.
-                return (u32_at(message, 0)? == 0).then_some(sockets);
+                return (u32_at(message, layout::NLMSGERR_ERROR)? == 0).then_some(sockets);
             }
             let mut found = UnixSocket {
                 peer_inode: 0,
                 name: Vec::new(),
             };
-            for (kind, value) in attributes(message.get(16..)?) {
+            for (kind, value) in attributes(message.get(layout::UNIX_DIAG_MSG_SIZE..)?) {
                 match kind {
                     NAME => found.name = value.to_vec(),
                     PEER => found.peer_inode = u32_at(value, 0)?.into(),
                     _ => {}
                 }
             }
-            sockets.insert(u32_at(message, 4)?.into(), found);
+            sockets.insert(u32_at(message, layout::UNIX_DIAG_MSG_INODE)?.into(), found);
             messages = messages
                 .get((size as usize).next_multiple_of(4)..)
                 .unwrap_or_default();
@@ -180,8 +202,17 @@ pub fn unix_sockets() -> Option<HashMap<u64, UnixSocket>> {
     }
 }
 
+/// Otherwise the netlink message is an error, or the end of a list.
+fn describes_socket(header: &[u8]) -> bool {
+    bytes_at(header, layout::NLMSG_TYPE) == Some(SOCK_DIAG_BY_FAMILY.to_ne_bytes())
+}
+
+fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+    bytes.get(offset..)?.first_chunk().copied()
+}
+
 fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
-    Some(u32::from_ne_bytes(*bytes.get(offset..)?.first_chunk()?))
+    bytes_at(bytes, offset).map(u32::from_ne_bytes)
 }
 
 /// Each netlink attribute's type and value.
