@@ -149,8 +149,8 @@ impl Backend {
         }
     }
 
-    /// The same, and leaves a transaction open if a lock would need one. No later error undoes
-    /// `sql`.
+    /// Runs `sql` so that no later error undoes it. A transaction stays open if one was, or if a
+    /// lock would need one.
     pub fn query_pinned(&mut self, sql: &str) -> Result<Answer, DbError> {
         if self.pinning == Pinning::Connection && !self.in_transaction {
             self.commit(sql)
@@ -159,7 +159,7 @@ impl Backend {
         }
     }
 
-    /// The same, and always leaves a transaction open.
+    /// Runs `sql` so that no later error undoes it, and leaves a transaction open.
     pub fn keep(&mut self, sql: &str) -> Result<Answer, DbError> {
         self.begin(&format!("{sql}; {KEEP}"))
     }
@@ -186,12 +186,12 @@ impl Backend {
         Ok(())
     }
 
-    /// The same for a holder: it ends the transaction as far as the pinning allows.
+    /// Runs `sql` for a holder, and then ends or replaces the transaction as the pinning allows.
     pub fn renew(&mut self, sql: &str) -> Result<Answer, DbError> {
         self.run("", sql, self.renewal())
     }
 
-    /// The same, with a first statement for `pg_stat_activity` to show.
+    /// Renews the transaction in a message that starts with `first`, for `pg_stat_activity` to show.
     pub fn renew_showing(&mut self, first: &str) -> Result<Answer, DbError> {
         self.run(first, "", self.renewal())
     }

@@ -9,12 +9,12 @@ use crate::connecting::DbError;
 
 /// Whether this error comes of a table lock or of a restore, and so will pass.
 pub fn is_passing(error: &DbError) -> bool {
-    let was_dropped =
+    let is_missing =
         error.is(&SqlState::UNDEFINED_TABLE) || error.is(&SqlState::INVALID_SCHEMA_NAME);
     let is_blocked = [SqlState::LOCK_NOT_AVAILABLE, SqlState::QUERY_CANCELED]
         .iter()
         .any(|code| error.is(code));
-    was_dropped || is_blocked || (error.code.is_none() && error.kind.is_transient())
+    is_missing || is_blocked
 }
 
 /// The error with its repair, where there is one to add.

@@ -84,9 +84,12 @@ impl Record {
         // A restore adds the key after the rows. Until then some are missing, and one of ours could
         // keep it from being added.
         if !has("runs_pkey") || !VIEWS.into_iter().all(has) {
-            return Err(DbErrorKind::Declined.rejection(
-                "it is only half restored; if no restore is running, pglock --init repairs it",
-            ));
+            let why =
+                "it is only half restored; if no restore is running, pglock --init repairs it";
+            return Err(DbError {
+                code: Some(SqlState::UNDEFINED_TABLE),
+                ..DbErrorKind::Declined.rejection(why)
+            });
         }
 
         let is_plain = |row: &Row| {

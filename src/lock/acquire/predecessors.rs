@@ -223,11 +223,18 @@ impl Predecessors {
             .collect();
         self.is_behind_other = has_others && present.is_empty();
         let explains_refusal = has_others || !present.is_empty();
-        self.suspects.retain_mut(|suspect| match suspect.who {
-            Some(who) if present.contains(&who) => false,
-            None if explains_refusal && suspect.gone_at.is_none() => false,
-            _ => now < *suspect.gone_at.get_or_insert(now) + RECLAIM_GRACE,
-        });
+        // Those that are present are added again below.
+        self.suspects
+            .retain(|suspect| suspect.who.is_none_or(|who| !present.contains(&who)));
+        if explains_refusal {
+            self.suspects
+                .retain(|suspect| suspect.who.is_some() || suspect.gone_at.is_some());
+        }
+        for suspect in &mut self.suspects {
+            suspect.gone_at.get_or_insert(now);
+        }
+        self.suspects
+            .retain(|suspect| suspect.gone_at.is_some_and(|at| now < at + RECLAIM_GRACE));
         for who in present {
             self.suspects.push(Suspect {
                 who: Some(who),
