@@ -181,13 +181,13 @@ impl Notifications for ModelServer<'_> {
                 .is_some_and(|&(_, arrival)| arrival <= world.now)
         };
         thread.wait(Some(until), |world| {
-            link.has_ended(world) || is_notified(world) || thread.has_orders(world)
+            link.has_ended(world) || is_notified(world) || thread.has_orders()
         });
         if let Some(notification) = self.take_notification()? {
             Ok(Wake::Notified(notification))
         } else if thread.with(|world| self.link.has_ended(world)) {
             Err(broken())
-        } else if thread.with(|world| thread.has_orders(world)) {
+        } else if thread.has_orders() {
             Ok(Wake::Interrupted)
         } else {
             Ok(Wake::Due)
@@ -298,9 +298,9 @@ impl Waiting for ModelServer<'_> {
         let (thread, pid) = (self.link.thread, self.link.pid);
         let is_blocked = |world: &World| world.database.queue.contains(&pid);
         thread.wait(self.blocked_until, |world| {
-            !is_blocked(world) || thread.has_orders(world)
+            !is_blocked(world) || thread.has_orders()
         });
-        if thread.with(|world| is_blocked(world) && thread.has_orders(world)) {
+        if thread.with(|world| is_blocked(world) && thread.has_orders()) {
             return None;
         }
         self.may_have_record = true;

@@ -20,27 +20,29 @@ impl Environment for Thread<'_> {
     }
 
     fn sleep(&self, until: Option<Moment>) {
-        self.wait(until, |world| self.has_orders(world));
+        self.wait(until, |_| self.has_orders());
     }
 
     fn send(&self, event: LockEvent) {
-        self.with(|world| world.hear_worker(self.who, self.number, event));
+        self.tell_monitor(event);
     }
 
     fn receive(&self) -> Result<Order, TryRecvError> {
-        self.with(|world| match world.inboxes.get_mut(&self.number) {
-            Some(orders) => orders.pop_front().ok_or(TryRecvError::Empty),
-            None => Err(TryRecvError::Disconnected),
-        })
+        let mut mailbox = self.mailbox.borrow_mut();
+        match mailbox.orders.pop_front() {
+            Some(order) => Ok(order),
+            None if mailbox.is_abandoned => Err(TryRecvError::Disconnected),
+            None => Err(TryRecvError::Empty),
+        }
     }
 
     fn outer_holders(&self, _wanted: &[Key]) -> Vec<OuterHolder> {
         self.with(|world| {
             let contender = &world.contenders[self.who];
-            if contender.nested != Some(self.number) {
+            if !self.is_nested || self.mailbox.borrow().is_abandoned {
                 return Vec::new();
             }
-            let outermost = contender.grant.iter().map(|grant| &grant.info);
+            let outermost = contender.lock.grant().map(|grant| &grant.info);
             let outers = contender.job.middle_lock.iter().chain(outermost);
             outers
                 .map(|info| OuterHolder {

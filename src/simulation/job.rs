@@ -25,7 +25,7 @@ impl World {
             [2, 2, 2, 8].map(|odds| self.one_in(odds));
         let contender = &mut self.contenders[who];
         let run = contender.job.run + 1;
-        let lock = contender.grant.as_ref().map(|grant| grant.info.clone());
+        let lock = contender.lock.grant().map(|grant| grant.info.clone());
         contender.job = Job {
             run,
             started_at: self.now.0,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use corosensei::Yielder;
 
+use super::system::Mailbox;
 use super::world::World;
 use crate::connecting::{DbError, DbErrorKind};
 use crate::invocation::Invocation;
@@ -16,7 +17,8 @@ pub struct Thread<'a> {
     pub yielder: &'a Yielder<(), ()>,
     pub invocation: &'a Invocation,
     pub who: usize,
-    pub number: usize,
+    pub mailbox: &'a RefCell<Mailbox>,
+    pub is_nested: bool,
 }
 
 pub struct ModelLink<'a> {
@@ -51,11 +53,17 @@ impl Thread<'_> {
         }
     }
 
-    pub fn has_orders(&self, world: &World) -> bool {
-        world
-            .inboxes
-            .get(&self.number)
-            .is_none_or(|orders| !orders.is_empty())
+    pub fn has_orders(&self) -> bool {
+        let mailbox = self.mailbox.borrow();
+        mailbox.is_abandoned || !mailbox.orders.is_empty()
+    }
+
+    /// The monitor reads it at once.
+    pub fn tell_monitor(&self, event: LockEvent) {
+        if !self.mailbox.borrow().is_abandoned {
+            self.mailbox.borrow_mut().events.push(event);
+            self.with(|world| world.hear_workers(self.who));
+        }
     }
 
     pub fn log_in(&self, timeout: Duration) -> Result<ModelLink<'_>, DbError> {
@@ -127,13 +135,7 @@ impl ModelLink<'_> {
         let answer = answer.ok_or_else(broken)?;
         self.last_ack_sent_at = sent_at;
         if self.is_holding {
-            self.thread.with(|world| {
-                world.hear_worker(
-                    self.thread.who,
-                    self.thread.number,
-                    LockEvent::Heartbeat { sent_at },
-                )
-            });
+            self.thread.tell_monitor(LockEvent::Heartbeat { sent_at });
         }
         Ok(answer)
     }

@@ -1,8 +1,8 @@
 //! Contenders for two keys on a model server, through random faults, in simulated time.
 //!
-//! Each contender runs the real machine and the real `lock`, whose workers are coroutines here. The
-//! server, the network, the monitor's plumbing and the job are models. Start at `run`, and read
-//! `judge` for what is required.
+//! Each contender runs the real machine, `LockHandle` and `lock`, whose workers are coroutines
+//! here. The server, the network, the monitor's loop and the job are models. Start at `run`, and
+//! read `judge` for what is required.
 //!
 //! `SIMULATION_SCHEDULES` sets how many schedules run, and `SIMULATION_SEED` runs one alone.
 
@@ -17,4 +17,5 @@ mod monitor;
 mod record;
 mod run;
 mod schedule;
+mod system;
 mod world;

@@ -1,19 +1,21 @@
 //! A model of the monitor: it feeds the real machine, and carries out its actions on the model job.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use libc::{SIGHUP, SIGKILL, SIGTERM, SIGUSR1};
 
-use super::world::{Happening, LAST_CALL, Task, World, millis};
+use super::system::ModelSystem;
+use super::system::Task;
+use super::world::{Happening, LAST_CALL, World, millis};
 use crate::job::signals::{Origin, Received};
-use crate::lock::messages::{Grant, LockEvent, Order, StandingOrders};
+use crate::lock::messages::{LockEvent, Order};
 use crate::notice::Notice;
 use crate::outcome::Outcome;
 use crate::record::row::Ending;
 use crate::sessions::cleanup::CleanupNotice;
 use crate::sessions::sockets::found::DeadSockets;
+use crate::supervisor::lock_handle::{LockHandle, WorkerHandle};
 use crate::supervisor::machine::{Action, Event, Machine, Policy, WorkKind};
 use crate::time::WaitPolicy;
 
@@ -31,84 +33,61 @@ impl World {
         contender.machine = Some(Machine::new(policy.clone()));
         contender.arrived_at = self.now;
         self.log(|| format!("  {who} has {policy:?}"));
-        self.contenders[who].worker = Some(self.spawn(who, Task::Acquire { after_loss: false }));
+        self.with_lock(who, |lock| lock.acquire(false)).unwrap();
         self.feed(who, Vec::new());
     }
 
-    fn spawn(&mut self, who: usize, task: Task) -> usize {
+    /// Afterwards it carries out what the handle has asked of the system.
+    fn with_lock<T>(
+        &mut self,
+        who: usize,
+        action: impl FnOnce(&mut LockHandle<ModelSystem>) -> T,
+    ) -> T {
+        let lock = &mut self.contenders[who].lock;
+        let result = action(lock);
+        for session in std::mem::take(&mut lock.system.closed) {
+            self.hang_up(session);
+        }
         self.wake(who, Duration::ZERO);
-        self.spawned.push((who, self.counter, task));
-        self.inboxes.insert(self.counter, VecDeque::new());
-        self.counter
-    }
-
-    fn abandon(&mut self, who: usize, thread: Option<usize>) {
-        if let Some(thread) = thread {
-            self.inboxes.remove(&thread);
-            self.wake(who, Duration::ZERO);
-        }
-    }
-
-    fn send(&mut self, who: usize, thread: Option<usize>, order: Order) {
-        if let Some(inbox) = thread.and_then(|thread| self.inboxes.get_mut(&thread)) {
-            inbox.push_back(order);
-            self.wake(who, Duration::ZERO);
-        }
+        result
     }
 
     fn order(&mut self, who: usize, order: Order) {
-        self.contenders[who].standing_orders.add(&order);
-        self.send(who, self.contenders[who].worker, order.clone());
-        self.send(who, self.contenders[who].reclaimer, order);
-    }
-
-    fn replace_grant(&mut self, who: usize, grant: Option<Grant>) {
-        let old = std::mem::replace(&mut self.contenders[who].grant, grant);
-        if let Some(lock) = old.and_then(|grant| grant.own) {
-            self.hang_up(lock.backend as usize);
-        }
+        self.with_lock(who, |lock| lock.order(order));
     }
 
     /// Under `--survive`, a job runs a pglock under a pglock.
     pub fn nest(&mut self, who: usize, run: u32) {
         let job = &self.contenders[who].job;
         if job.run == run && job.is_alive() {
-            self.contenders[who].nested = Some(self.spawn(who, Task::Nest));
+            let nested = self.with_lock(who, |lock| lock.system.spawn(Task::Nest, Vec::new()));
+            self.contenders[who].nested = Some(nested);
         }
     }
 
-    pub fn hear_worker(&mut self, who: usize, thread: usize, event: LockEvent) {
-        if !self.inboxes.contains_key(&thread) {
-            return;
-        }
-        if self.contenders[who].nested == Some(thread) {
+    fn dismiss_nested(&mut self, who: usize) {
+        self.contenders[who].nested = None;
+        self.wake(who, Duration::ZERO);
+    }
+
+    pub fn hear_workers(&mut self, who: usize) {
+        let nested = self.contenders[who].nested.as_mut();
+        for event in nested.map(WorkerHandle::events).unwrap_or_default() {
             if let LockEvent::Borrowed(grant) = event {
                 self.judge_loan(who, &grant);
-                self.contenders[who].nested = None;
-                self.abandon(who, Some(thread));
+                self.dismiss_nested(who);
             }
-            return;
         }
-        self.log(|| format!("  {who} hears {event:?}"));
-        self.contenders[who].standing_orders.note_event(&event);
-        if let Some(grant) = event.grant() {
-            self.replace_grant(who, Some(grant.clone()));
-        }
-        match event {
-            LockEvent::Reclaimed { .. } => {
-                self.abandon(who, self.contenders[who].worker);
-                self.contenders[who].worker = self.contenders[who].reclaimer.take();
-                self.order(who, Order::Adopt);
-            }
-            LockEvent::Acquired { taken_at, .. } => {
+        for event in self.with_lock(who, LockHandle::events) {
+            self.log(|| format!("  {who} hears {event:?}"));
+            if let LockEvent::Acquired { taken_at, .. } = event {
                 let start_delay = self.contenders[who].options().lease.start_delay();
                 if self.record_made_at.is_none() && self.now.since(taken_at) < start_delay {
                     self.count("hand-overs");
                 }
             }
-            _ => {}
+            self.feed(who, vec![Event::Lock(event)]);
         }
-        self.feed(who, vec![Event::Lock(event)]);
     }
 
     /// One batch of events, as the monitor gives it.
@@ -177,15 +156,9 @@ impl World {
         let job = &mut self.contenders[who].job;
         let run = job.run;
         match action {
-            Action::AcquireAgain => {
-                self.contenders[who].worker =
-                    Some(self.spawn(who, Task::Acquire { after_loss: true }));
-            }
-            Action::Reclaim { is_broken } => self.start_reclaiming(who, is_broken),
-            Action::StopReclaiming => {
-                let reclaimer = self.contenders[who].reclaimer.take();
-                self.abandon(who, reclaimer);
-            }
+            Action::AcquireAgain => self.with_lock(who, |lock| lock.acquire(true)).unwrap(),
+            Action::Reclaim { is_broken } => self.with_lock(who, |lock| lock.reclaim(is_broken)),
+            Action::StopReclaiming => self.with_lock(who, LockHandle::stop_reclaiming),
             Action::RecordEnd { .. } => {
                 self.require_no_job(who);
                 self.order(
@@ -200,7 +173,10 @@ impl World {
                 self.require_no_job(who);
                 self.order(who, Order::Release(release));
             }
-            Action::Disconnect => self.disconnect(who),
+            Action::Disconnect => {
+                self.require_no_job(who);
+                self.with_lock(who, LockHandle::disconnect);
+            }
             Action::StartJob => self.start_job(who),
             Action::Pause => {
                 job.is_paused = true;
@@ -246,8 +222,7 @@ impl World {
                 if job.may_leave_a_daemon {
                     job.has_descendants = false;
                 }
-                let nested = self.contenders[who].nested.take();
-                self.abandon(who, nested);
+                self.dismiss_nested(who);
             }
             Action::SyncWithParent => self.relay(who, Event::ParentInSync),
             Action::Report(notice) => self.hear_notice(who, notice),
@@ -272,31 +247,6 @@ impl World {
                     "lost a lock before its job, and gave up",
                 );
             }
-        }
-    }
-
-    fn start_reclaiming(&mut self, who: usize, is_broken: bool) {
-        let contender = &self.contenders[who];
-        if contender.reclaimer.is_none()
-            && let Some(lost) = contender.grant.clone().and_then(|grant| grant.own)
-        {
-            let orders = contender.standing_orders.all();
-            let reclaimer = self.spawn(who, Task::Reclaim(Box::new(lost)));
-            self.inboxes.insert(reclaimer, orders.into());
-            self.contenders[who].reclaimer = Some(reclaimer);
-        }
-        if is_broken {
-            self.send(who, self.contenders[who].reclaimer, Order::ConnectionFailed);
-        }
-    }
-
-    fn disconnect(&mut self, who: usize) {
-        self.require_no_job(who);
-        self.replace_grant(who, None);
-        let contender = &mut self.contenders[who];
-        contender.standing_orders = StandingOrders::default();
-        for thread in [contender.worker.take(), contender.reclaimer.take()] {
-            self.abandon(who, thread);
         }
     }
 

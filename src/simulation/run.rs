@@ -9,7 +9,8 @@ use corosensei::Coroutine;
 
 use super::link::Thread;
 use super::schedule::any_invocation;
-use super::world::{Happening, ScheduleKind, Task, World};
+use super::system::{Mailbox, Task};
+use super::world::{Happening, ScheduleKind, World};
 use crate::lock;
 use crate::lock::worker::Worker;
 use crate::options::LockOptions;
@@ -102,9 +103,9 @@ fn play(seed: u64, with_trace: bool) -> World {
             happen(&mut world.borrow_mut(), happening);
             continue;
         };
-        let spawned = std::mem::take(&mut world.borrow_mut().spawned);
-        for (who, number, task) in spawned {
-            threads.push((who, start_thread(Rc::clone(&world), who, number, task)));
+        let spawned = std::mem::take(&mut world.borrow_mut().contenders[woken].lock.system.spawned);
+        for (task, mailbox) in spawned {
+            threads.push((woken, start_thread(Rc::clone(&world), woken, task, mailbox)));
         }
         for (who, thread) in &mut threads {
             if *who == woken && !world.borrow().contenders[woken].has_ended {
@@ -127,8 +128,8 @@ fn play(seed: u64, with_trace: bool) -> World {
 fn start_thread(
     world: Rc<RefCell<World>>,
     who: usize,
-    number: usize,
     task: Task,
+    mailbox: Rc<RefCell<Mailbox>>,
 ) -> Coroutine<(), (), ()> {
     Coroutine::new(move |yielder, ()| {
         let mut invocation = Rc::clone(&world.borrow().contenders[who].invocation);
@@ -144,7 +145,8 @@ fn start_thread(
             yielder,
             invocation: &invocation,
             who,
-            number,
+            mailbox: &mailbox,
+            is_nested: matches!(task, Task::Nest),
         };
         let worker = Worker::new(&invocation, &thread);
         match task {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use libc::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 
+use super::system::ModelSystem;
 use super::world::ScheduleKind::{
     Mixed, NewRecord, NoRevocation, Record, Revocation, ShortOutage, Surviving,
 };
@@ -15,8 +16,8 @@ use crate::key::set::Sharing;
 use crate::key::spec::KeySpec;
 use crate::lease::Lease;
 use crate::list::identity::{self, Keepalive};
-use crate::lock::messages::StandingOrders;
 use crate::options::{JobOptions, LockOptions};
+use crate::supervisor::lock_handle::LockHandle;
 use crate::time::{Moment, WaitPolicy};
 
 /// Faults and arrivals happen before this.
@@ -163,11 +164,8 @@ impl World {
             machine: None,
             has_ended: false,
             timer: None,
-            worker: None,
-            reclaimer: None,
+            lock: LockHandle::new(ModelSystem::default()),
             nested: None,
-            standing_orders: StandingOrders::default(),
-            grant: None,
             job: Job::default(),
             was_asked_to_end: false,
             parent_busy_until: zero,

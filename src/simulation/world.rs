@@ -1,18 +1,19 @@
 //! The state of one schedule, and what is due to happen in it.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
 
 use super::database::Database;
+use super::system::{ModelSystem, ModelWorker};
 use crate::invocation::Invocation;
 use crate::job::signals::Origin;
 use crate::key::Key;
-use crate::lock::messages::{Grant, Order, OwnLock, StandingOrders};
 use crate::nest::info::LockInfo;
 use crate::options::{JobOptions, LockOptions};
+use crate::supervisor::lock_handle::LockHandle;
 use crate::supervisor::machine::{Event, Machine};
 use crate::time::Moment;
 
@@ -27,12 +28,8 @@ pub struct World {
     pub random: Rng,
     pub now: Moment,
     pub agenda: BTreeMap<(Moment, usize), Happening>,
-    /// It counts what has been scheduled, and numbers the threads.
+    /// It counts what has been scheduled.
     pub counter: usize,
-    /// The threads to start, each with its contender and number.
-    pub spawned: Vec<(usize, usize, Task)>,
-    /// The orders that each thread has yet to read, for as long as its monitor has not dropped it.
-    pub inboxes: BTreeMap<usize, VecDeque<Order>>,
     pub database: Database,
     pub contenders: Vec<Contender>,
     pub faults: Vec<(Moment, Fault)>,
@@ -78,12 +75,9 @@ pub struct Contender {
     pub machine: Option<Machine>,
     pub has_ended: bool,
     pub timer: Option<Moment>,
-    /// The numbers of its threads, and of the worker of a pglock that its job runs.
-    pub worker: Option<usize>,
-    pub reclaimer: Option<usize>,
-    pub nested: Option<usize>,
-    pub standing_orders: StandingOrders,
-    pub grant: Option<Grant>,
+    pub lock: LockHandle<ModelSystem>,
+    /// The worker of a pglock that its job runs.
+    pub nested: Option<ModelWorker>,
     pub job: Job,
     pub was_asked_to_end: bool,
     /// The parent passes things on in order.
@@ -155,13 +149,6 @@ pub enum Happening {
     MakeRecord,
 }
 
-/// What a new thread does.
-pub enum Task {
-    Acquire { after_loss: bool },
-    Reclaim(Box<OwnLock>),
-    Nest,
-}
-
 pub fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
@@ -174,8 +161,6 @@ impl World {
             now: Moment(Duration::ZERO),
             agenda: BTreeMap::new(),
             counter: 0,
-            spawned: Vec::new(),
-            inboxes: BTreeMap::new(),
             database: Database::default(),
             contenders: Vec::new(),
             faults: Vec::new(),

@@ -1,35 +1,52 @@
 //! The lock as the monitor handles it: the workers, and the sockets that keep the lock.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use anyhow::Context;
-use nix::sys::socket::{Shutdown, shutdown};
 
-use super::plan::Plan;
-use crate::job::dead_man_switch::DeadManSwitch;
-use crate::lock::messages::{Grant, LockEvent, Order, StandingOrders};
-use crate::lock::postgres::thread::WorkerThread;
+use crate::lock::messages::{Grant, LockEvent, Order, OwnLock, StandingOrders};
 
-pub struct LockHandle<'a> {
-    plan: &'a Plan,
-    switch: &'a DeadManSwitch,
+/// What a [`LockHandle`] needs of the operating system. The simulation has its own.
+pub trait System {
+    type Worker: WorkerHandle;
+
+    /// `after_loss` says that an earlier worker of this process has lost the lock.
+    fn start_acquiring(&mut self, after_loss: bool) -> io::Result<Self::Worker>;
+    fn start_reclaiming(&mut self, orders: Vec<Order>, lost: OwnLock) -> io::Result<Self::Worker>;
+    /// Has these outlive the monitor, in place of any earlier ones.
+    fn keep_connections(&mut self, sockets: &[RawFd]) -> nix::Result<()>;
+    fn drop_connections(&mut self);
+    /// Closes the lock's connection even if its worker is stuck on it.
+    fn close(&mut self, lock: OwnLock);
+}
+
+/// Dropping it tells the worker that it has been abandoned.
+pub trait WorkerHandle {
+    fn send(&self, order: Order);
+    fn events(&mut self) -> Vec<LockEvent>;
+    /// Readable when there are events.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+}
+
+pub struct LockHandle<S: System> {
+    pub system: S,
     standing_orders: StandingOrders,
     /// The server may still hold the lock for its connection, so that stays open until it is
     /// replaced.
-    worker: Option<WorkerThread>,
-    reclaimer: Option<WorkerThread>,
+    worker: Option<S::Worker>,
+    reclaimer: Option<S::Worker>,
     grant: Option<Grant>,
     outer_streams: Vec<Arc<UnixStream>>,
     has_lost_outer_holder: bool,
 }
 
-impl<'a> LockHandle<'a> {
-    pub fn new(plan: &'a Plan, switch: &'a DeadManSwitch) -> Self {
+impl<S: System> LockHandle<S> {
+    pub fn new(system: S) -> Self {
         Self {
-            plan,
-            switch,
+            system,
             standing_orders: StandingOrders::default(),
             worker: None,
             reclaimer: None,
@@ -49,7 +66,7 @@ impl<'a> LockHandle<'a> {
     }
 
     pub fn acquire(&mut self, after_loss: bool) -> anyhow::Result<()> {
-        let worker = WorkerThread::acquire(&self.plan.invocation, &self.plan.login, after_loss);
+        let worker = self.system.start_acquiring(after_loss);
         self.worker = Some(worker.context("cannot start a thread")?);
         Ok(())
     }
@@ -66,8 +83,7 @@ impl<'a> LockHandle<'a> {
             }
         } else if let Some(lost) = self.grant.as_ref().and_then(|grant| grant.own.clone()) {
             orders.extend(self.standing_orders.all());
-            self.reclaimer =
-                WorkerThread::reclaim(&self.plan.invocation, &self.plan.login, orders, lost).ok();
+            self.reclaimer = self.system.start_reclaiming(orders, lost).ok();
         }
     }
 
@@ -85,7 +101,7 @@ impl<'a> LockHandle<'a> {
 
     pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         let workers = self.worker.iter().chain(&self.reclaimer);
-        let mut descriptors: Vec<_> = workers.filter_map(WorkerThread::descriptor).collect();
+        let mut descriptors: Vec<_> = workers.filter_map(S::Worker::descriptor).collect();
         if !self.has_lost_outer_holder {
             descriptors.extend(self.outer_streams.iter().map(|stream| stream.as_fd()));
         }
@@ -106,7 +122,7 @@ impl<'a> LockHandle<'a> {
         let mut events = self
             .reclaimer
             .as_mut()
-            .map(WorkerThread::events)
+            .map(S::Worker::events)
             .unwrap_or_default();
         let is_reclaimed = events
             .iter()
@@ -126,7 +142,7 @@ impl<'a> LockHandle<'a> {
             if is_reclaimed {
                 // Without this, only a kill of the monitor would free the lock early.
                 let _ = self.share_with_parent();
-                close(old_grant);
+                self.close(old_grant);
                 self.worker = self.reclaimer.take();
                 self.order(Order::Adopt);
             }
@@ -135,22 +151,25 @@ impl<'a> LockHandle<'a> {
     }
 
     /// Keeps the lock from ending with the monitor, while the parent stops the job.
-    pub fn share_with_parent(&self) -> nix::Result<()> {
+    pub fn share_with_parent(&mut self) -> nix::Result<()> {
         let mut sockets: Vec<_> = self.socket().iter().map(AsRawFd::as_raw_fd).collect();
         sockets.extend(self.outer_streams.iter().map(|stream| stream.as_raw_fd()));
-        self.switch.keep_connections(&sockets)
+        self.system.keep_connections(&sockets)
     }
 
     pub fn disconnect(&mut self) {
-        self.switch.drop_connections();
-        close(self.grant.take());
-        *self = Self::new(self.plan, self.switch);
+        self.system.drop_connections();
+        let grant = self.grant.take();
+        self.close(grant);
+        self.standing_orders = StandingOrders::default();
+        (self.worker, self.reclaimer) = (None, None);
+        self.outer_streams.clear();
+        self.has_lost_outer_holder = false;
     }
-}
 
-/// Closes the connection even if its worker is stuck on it.
-fn close(grant: Option<Grant>) {
-    if let Some(socket) = grant.and_then(|grant| grant.own?.socket) {
-        let _ = shutdown(socket.as_raw_fd(), Shutdown::Both);
+    fn close(&mut self, grant: Option<Grant>) {
+        if let Some(lock) = grant.and_then(|grant| grant.own) {
+            self.system.close(lock);
+        }
     }
 }

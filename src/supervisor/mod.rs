@@ -6,12 +6,13 @@
 mod channel;
 mod containers;
 mod job_handle;
-mod lock_handle;
+pub mod lock_handle;
 pub mod machine;
 mod monitor;
 mod notify_relay;
 mod parent;
 mod plan;
+mod real_system;
 mod shutdown_watch;
 
 use std::process::ExitStatus;

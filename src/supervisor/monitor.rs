@@ -15,6 +15,7 @@ use super::lock_handle::LockHandle;
 use super::machine::{Action, Event, Machine};
 use super::notify_relay::NotifyRelay;
 use super::plan::{Plan, Work};
+use super::real_system::RealSystem;
 use crate::connecting::last_answer_at;
 use crate::job;
 use crate::job::dead_man_switch::DeadManSwitch;
@@ -56,7 +57,7 @@ struct Monitor<'a> {
     group: ProcessGroupPolicy,
     /// The script that `--hold` follows, until it ends.
     script: Option<&'a Script>,
-    lock: LockHandle<'a>,
+    lock: LockHandle<RealSystem<'a>>,
     job: Option<JobHandle<'a>>,
     spared: Spared,
     control: Option<ControlSocket>,
@@ -96,7 +97,7 @@ impl<'a> Monitor<'a> {
         // The lock worker knows when a waiter can be stopped without holding anybody up.
         sys::accept_ctrl_z(false);
         // The rest of the set-up is done while the server starts a backend.
-        let mut lock = LockHandle::new(plan, switch);
+        let mut lock = LockHandle::new(RealSystem { plan, switch });
         lock.acquire(false)?;
         let group = ProcessGroupPolicy::choose();
         let at_terminal = matches!(group, ProcessGroupPolicy::Share(_));
