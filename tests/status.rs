@@ -96,6 +96,8 @@ fn it_goes_by_the_newest_period_and_not_by_a_rerun() {
     add_run(&server, 1, "2020-01-01/P1D", "1 h", 0);
     add_run(&server, 1, "", "1 min", 0);
     assert_eq!(state(&server, 1), "overdue");
+    add_run(&server, 1, "2020-01-02/P1D", "1 s", 0);
+    assert_eq!(state(&server, 1), "overdue");
     add_run(&server, 2, "2020-01-02/P1D", "2 h", 3);
     add_run(&server, 2, "2020-01-01/P1D", "1 h", 0);
     assert_eq!(state(&server, 2), "failed");

@@ -23,11 +23,11 @@ const HISTORY_TIMEOUT: Duration = Duration::from_secs(600);
 const ROWS_AT_A_TIME: usize = 2000;
 
 /// `rows` is what follows `FROM`.
-fn select(rows: &str) -> String {
+fn select(rows: &str, first_started: &str) -> String {
     format!(
         "SELECT run, key, name, once, mode, slot, host, pid, program, role, status, {STARTED} AS since,
              date_part('epoch', ended) - date_part('epoch', started) AS ran,
-             date_part('epoch', now()) - date_part('epoch', started) AS age,
+             date_part('epoch', now()) - date_part('epoch', {first_started}) AS age,
              CASE WHEN ended IS NOT NULL THEN outcome
                   WHEN waited_out THEN 'lost'
                   ELSE 'running' END AS outcome
@@ -74,7 +74,10 @@ impl Record {
         self.check_trust()?;
         let id = encoded_literal(id, &backend.server);
         let rows = format!("pglock.runs WHERE key = '{key}' AND once = {id} ORDER BY started DESC");
-        let answer = backend.guarded(&format!("{SETTINGS}; {}", select(&rows)), timeout)?;
+        let answer = backend.guarded(
+            &format!("{SETTINGS}; {}", select(&rows, "started")),
+            timeout,
+        )?;
         Ok(answer.rows_with("since").map(past_run).collect())
     }
 }
@@ -96,32 +99,44 @@ impl Selection {
         }
     }
 
+    /// The column that a run's age counts from.
+    fn first_started(self) -> &'static str {
+        match self {
+            Self::History { .. } => "started",
+            Self::Status => "period_started",
+        }
+    }
+
     /// What follows `FROM`. A key's rows come together, the newest first.
     fn rows(self, only: Option<Key>) -> String {
         let mut runs = format!("pglock.runs WHERE tag IS DISTINCT FROM '{REMAINING_WAIT}'");
         if let Some(key) = only {
             runs += &format!(" AND key = '{key}'");
         }
-        let last_runs = match (self, only) {
+        let place = match (self, only) {
             (Self::History { limit }, Some(_)) => {
                 let limit = limit.map_or("ALL".into(), |limit| limit.to_string());
                 return format!("{runs} ORDER BY started DESC LIMIT {limit}");
             }
-            (Self::History { .. }, None) => "newest_first".to_owned(),
+            (Self::History { .. }, None) => "row_number() OVER newest_first AS place".to_owned(),
             (Self::Status, _) => {
                 // Any other run that did not start has left the job to the next caller.
                 runs += " AND (outcome IS DISTINCT FROM 'error' OR status IN (126, 127))";
                 let period = format!("CASE WHEN once ~ '{ID_PATTERN}' THEN once END");
+                let by_period = format!(
+                    "PARTITION BY key, split_part({period}, '/', 2)
+                     ORDER BY {period} COLLATE \"C\" DESC"
+                );
                 format!(
-                    "(PARTITION BY key, split_part({period}, '/', 2)
-                      ORDER BY {period} COLLATE \"C\" DESC, started DESC)"
+                    "row_number() OVER ({by_period}, started DESC) AS place,
+                     min(started) OVER ({by_period} RANGE CURRENT ROW) AS period_started"
                 )
             }
         };
         format!(
             "(SELECT *,
                   max(name) OVER whole_key AS key_name,
-                  row_number() OVER {last_runs} AS place,
+                  {place},
                   count(*) FILTER (WHERE outcome = 'ran' AND status = 0) OVER newest_first AS successes
               FROM {runs}
               WINDOW newest_first AS (PARTITION BY key ORDER BY started DESC ROWS UNBOUNDED PRECEDING),
@@ -167,7 +182,7 @@ fn read_rows(
     let declare = format!(
         "SET LOCAL row_security = off; SET LOCAL lock_timeout = '30s';
          DECLARE history NO SCROLL CURSOR FOR {}",
-        select(&selection.rows(only))
+        select(&selection.rows(only), selection.first_started())
     );
     backend.keep(&declare)?;
     // Read after the cursor's snapshot, so that a run that is missing here has ended or is cut off.

@@ -61,7 +61,7 @@ pub struct Ending {
 pub struct PastRun {
     #[serde(skip)]
     pub run: RunId,
-    /// How long ago it started, by the server's clock.
+    /// For `--status`: how long ago its period's first run started, by the server's clock.
     #[serde(skip)]
     pub age: Duration,
     pub key: String,
