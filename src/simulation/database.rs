@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 
 use crate::backend::sql::AcquireMode;
 use crate::connecting::Notification;
+use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::set::LockSet;
-use crate::record::row::Unfinished;
+use crate::record::row::{Ending, PastRun, Unfinished};
 use crate::time::Moment;
 
 #[derive(Default)]
@@ -23,6 +24,8 @@ pub struct Database {
     /// When the record was made, on that clock.
     pub record_created: Option<i64>,
     pub unfinished: Vec<Unfinished>,
+    /// The rows that have an ID, the oldest first. Every schedule uses one ID.
+    pub runs_with_id: Vec<(Key, PastRun)>,
 }
 
 #[derive(Default)]
@@ -126,6 +129,15 @@ impl Database {
             return Some(pid);
         }
         None
+    }
+
+    /// Changes the runs with the ID that `is_meant` chooses. An end takes the place of `lost`.
+    pub fn set_outcome(&mut self, is_meant: impl Fn(RunId) -> bool, ending: Ending) {
+        for (_, row) in &mut self.runs_with_id {
+            if is_meant(row.run) && ["running", "lost"].contains(&row.outcome.as_str()) {
+                (row.outcome, row.status) = (ending.outcome.into(), ending.status);
+            }
+        }
     }
 
     /// Every lock, held or waited for: its session, its key, whether it is shared, and whether it

@@ -45,6 +45,7 @@ impl World {
             self.count("jobs under two keys");
         }
         self.judge_start(who);
+        self.judge_id(who);
         self.aim_at_job(who);
         let [nesting, first, second] = [5000, 9000, 9000].map(|most| self.any_time(most));
         if survives {

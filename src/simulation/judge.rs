@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use super::record::key_of_id;
 use super::world::{Fault, OUTAGE, ScheduleKind, World, millis};
 use crate::key::set::Sharing;
 use crate::key::spec::KeySpec;
@@ -49,6 +50,43 @@ impl World {
                 self.has_passed_a_paused_job = true;
             }
         }
+    }
+
+    /// `who` is starting its job. Under `--retry`, a success may be repeated only if a fault may
+    /// have kept it out of the record.
+    pub fn judge_id(&mut self, who: usize) {
+        let once = self.contenders[who].options().once.as_ref();
+        let retries = once.is_some_and(|once| once.retry);
+        for other in self.earlier_runs_of_id(who) {
+            let is_disturbed = self
+                .struck(other, |it| it.revokes() || it.cuts_off())
+                .next()
+                .is_some();
+            let may_repeat = retries && (!self.contenders[other].has_succeeded || is_disturbed);
+            self.require(may_repeat, who, &format!("repeated the run of {other}"));
+            self.count("IDs retried");
+        }
+    }
+
+    /// `who` runs no job because of its ID. A row can also be left by a run that was about to start.
+    pub fn judge_skip(&mut self, who: usize) {
+        let has_run = !self.earlier_runs_of_id(who).is_empty();
+        let is_periodic = self.contenders[who].options().is_periodic();
+        self.require(
+            has_run || is_periodic || !self.faults.is_empty(),
+            who,
+            "skipped an ID that had not run",
+        );
+        self.count("IDs skipped");
+    }
+
+    /// The other contenders that have started a job with the ID of `who`.
+    fn earlier_runs_of_id(&self, who: usize) -> Vec<usize> {
+        let key = |who: usize| key_of_id(&self.contenders[who].invocation);
+        (0..self.contenders.len())
+            .filter(|&other| other != who && self.contenders[other].job.run > 0)
+            .filter(|&other| key(who).is_some() && key(other) == key(who))
+            .collect()
     }
 
     /// `who` has paused its job.

@@ -1,5 +1,6 @@
 //! A model of the monitor: it feeds the real machine, and carries out its actions on the model job.
 
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -159,15 +160,16 @@ impl World {
             Action::AcquireAgain => self.with_lock(who, |lock| lock.acquire(true)).unwrap(),
             Action::Reclaim { is_broken } => self.with_lock(who, |lock| lock.reclaim(is_broken)),
             Action::StopReclaiming => self.with_lock(who, LockHandle::stop_reclaiming),
-            Action::RecordEnd { .. } => {
+            Action::RecordEnd {
+                outcome, started, ..
+            } => {
                 self.require_no_job(who);
-                self.order(
-                    who,
-                    Order::RecordEnd(Ending {
-                        outcome: "ran",
-                        status: None,
-                    }),
-                );
+                let ending = Ending {
+                    outcome: if started { outcome.name() } else { "error" },
+                    status: Some(i32::from(outcome != Outcome::Ran(ExitStatus::default()))),
+                };
+                self.contenders[who].has_succeeded = ending.status == Some(0);
+                self.order(who, Order::RecordEnd(ending));
             }
             Action::Release(release) => {
                 self.require_no_job(who);
@@ -253,6 +255,7 @@ impl World {
     fn hear_notice(&mut self, who: usize, notice: Notice) {
         match notice {
             Notice::Delaying(time, _) => self.aim_at_delay(who, time),
+            Notice::AlreadyDone(_) | Notice::AlreadyFailed(_) => self.judge_skip(who),
             Notice::GivingBack => self.count("give-backs"),
             Notice::Resumed {
                 is_stopping: false, ..

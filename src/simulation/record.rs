@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::connection::ModelServer;
 use super::world::{World, millis};
 use crate::connecting::DbError;
-use crate::invocation::RunId;
+use crate::invocation::{Invocation, RunId};
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::lock::server::Recording;
@@ -13,6 +13,11 @@ use crate::options::Once;
 use crate::record::own::OwnRows;
 use crate::record::row::{Ending, PastRun, Reading, Unfinished};
 use crate::record::trust::Record;
+
+const WAITED_OUT: Ending = Ending {
+    outcome: "lost",
+    status: None,
+};
 
 impl ModelServer<'_> {
     /// Writes our rows, if there is a record and `condition` holds.
@@ -42,9 +47,23 @@ impl ModelServer<'_> {
                     description: String::new(),
                 });
             }
+            if let Some(key) = key_of_id(invocation) {
+                let row = PastRun {
+                    run,
+                    outcome: "running".into(),
+                    ..PastRun::default()
+                };
+                world.database.runs_with_id.push((key, row));
+            }
             true
         })
     }
+}
+
+/// KEY, under `--once` or `--once-per`.
+pub fn key_of_id(invocation: &Invocation) -> Option<Key> {
+    invocation.options.once.as_ref()?;
+    invocation.options.keys[0].known()
 }
 
 fn record_age(world: &World) -> Option<Duration> {
@@ -74,6 +93,9 @@ impl Recording for ModelServer<'_> {
             world.count("runs waited out");
             world
                 .database
+                .set_outcome(|run| runs.contains(&run), WAITED_OUT);
+            world
+                .database
                 .unfinished
                 .retain(|row| !runs.contains(&row.run));
         })
@@ -83,6 +105,9 @@ impl Recording for ModelServer<'_> {
         self.link.ask(|world, _| {
             world.count("waits handed on");
             for rest in remaining {
+                world
+                    .database
+                    .set_outcome(|run| run == rest.run, WAITED_OUT);
                 let copy = rest.run.numbered(world.random.u32(..));
                 for row in &mut world.database.unfinished {
                     if (row.run, row.key) == (rest.run, rest.key) {
@@ -99,8 +124,11 @@ impl Recording for ModelServer<'_> {
 
     fn write_start_if_clear(&mut self, _: &Record, rows: &OwnRows) -> Result<bool, DbError> {
         let start_delay = self.link.thread.invocation.options.lease.start_delay();
+        let key_of_id = key_of_id(self.link.thread.invocation);
         self.write_rows(rows, |world| {
+            let has_run = |(key, _): &(Key, PastRun)| Some(*key) == key_of_id;
             record_age(world).is_some_and(|age| age >= start_delay)
+                && !world.database.runs_with_id.iter().any(has_run)
                 && !world
                     .database
                     .unfinished
@@ -109,8 +137,13 @@ impl Recording for ModelServer<'_> {
         })
     }
 
-    fn runs_with_id(&mut self, _key: Key, _once: &Once) -> Result<Vec<PastRun>, DbError> {
-        unreachable!("no schedule has --once")
+    fn runs_with_id(&mut self, key: Key, _once: &Once) -> Result<Vec<PastRun>, DbError> {
+        self.link.ask(|world, _| {
+            let rows = world.database.runs_with_id.iter().rev();
+            rows.filter(|(other, _)| *other == key)
+                .map(|(_, row)| row.clone())
+                .collect()
+        })
     }
 
     fn is_record_being_restored(&mut self) -> bool {
@@ -128,7 +161,7 @@ impl Recording for ModelServer<'_> {
         })
     }
 
-    fn write_end(&mut self, rows: &OwnRows, _ending: Ending) -> Result<(), DbError> {
+    fn write_end(&mut self, rows: &OwnRows, ending: Ending) -> Result<(), DbError> {
         rows.note_end();
         let own = self.link.thread.invocation.run;
         if self
@@ -139,6 +172,9 @@ impl Recording for ModelServer<'_> {
             return Ok(());
         }
         self.link.ask(|world, _| {
+            world
+                .database
+                .set_outcome(|run| run.is_of_same_process(own), ending);
             world
                 .database
                 .unfinished

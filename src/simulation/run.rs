@@ -21,7 +21,7 @@ const END: Moment = Moment(Duration::from_secs(150));
 /// No schedule needs this many steps, unless something spins.
 const MOST_STEPS: usize = 1_000_000;
 
-const KINDS: [ScheduleKind; 8] = [
+const KINDS: [ScheduleKind; 9] = [
     ScheduleKind::NoRevocation,
     ScheduleKind::Revocation,
     ScheduleKind::Surviving,
@@ -30,10 +30,11 @@ const KINDS: [ScheduleKind; 8] = [
     ScheduleKind::NewRecord,
     ScheduleKind::ShortOutage,
     ScheduleKind::Revocation,
+    ScheduleKind::Once,
 ];
 
 /// A simulation that never got to these would prove nothing.
-const COVERAGE: [&str; 14] = [
+const COVERAGE: [&str; 16] = [
     "jobs",
     "jobs under two keys",
     "kills",
@@ -46,6 +47,8 @@ const COVERAGE: [&str; 14] = [
     "runs waited out",
     "waits handed on",
     "blocked waiters cancelled",
+    "IDs skipped",
+    "IDs retried",
     "loans after a reclaim",
     "overlaps within the limits",
 ];

@@ -7,7 +7,7 @@ use libc::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 
 use super::system::ModelSystem;
 use super::world::ScheduleKind::{
-    Mixed, NewRecord, NoRevocation, Record, Revocation, ShortOutage, Surviving,
+    Mixed, NewRecord, NoRevocation, Once, Record, Revocation, ShortOutage, Surviving,
 };
 use super::world::{Contender, Fault, Happening, Job, LAST_CALL, OUTAGE, World, millis};
 use crate::invocation::{Invocation, Nesting, RunId};
@@ -16,7 +16,7 @@ use crate::key::set::Sharing;
 use crate::key::spec::KeySpec;
 use crate::lease::Lease;
 use crate::list::identity::{self, Keepalive};
-use crate::options::{JobOptions, LockOptions};
+use crate::options::{self, JobOptions, LockOptions, Scheduled};
 use crate::supervisor::lock_handle::LockHandle;
 use crate::time::{Moment, WaitPolicy};
 
@@ -85,12 +85,15 @@ impl World {
                     Sharing::Shared
                 };
             }
+            if self.kind == Once && !self.one_in(6) {
+                self.add_id(&mut options);
+            }
             let contender = self.any_contender(any_invocation(options, who), mix);
             self.contenders.push(contender);
             self.schedule(arrival, Happening::Arrive(who));
             self.schedule(LAST_CALL, Happening::Signal(who, SIGTERM, Origin::Process));
         }
-        if self.kind == Record {
+        if matches!(self.kind, Record | Once) {
             self.make_record(1_000_000);
         } else if self.kind == NewRecord {
             let time = self.any_time(2 * ACTIVE_MILLIS);
@@ -163,6 +166,7 @@ impl World {
             arrived_at: zero,
             machine: None,
             has_ended: false,
+            has_succeeded: false,
             timer: None,
             lock: LockHandle::new(ModelSystem::default()),
             nested: None,
@@ -176,7 +180,7 @@ impl World {
         let survives = match self.kind {
             Surviving | ShortOutage => true,
             Revocation => false,
-            NoRevocation | Mixed | Record => self.one_in(2),
+            NoRevocation | Mixed | Record | Once => self.one_in(2),
             NewRecord => !self.one_in(4),
         };
         let kill_after = self.any_time(1000);
@@ -231,6 +235,22 @@ impl World {
         }
     }
 
+    /// It takes away the options that the command line refuses beside an ID.
+    fn add_id(&mut self, options: &mut LockOptions) {
+        options.sharing = Sharing::Exclusive;
+        if options.wait == WaitPolicy::Leader {
+            options.wait = WaitPolicy::Forever;
+        }
+        options.once = Some(options::Once {
+            id: String::new(),
+            schedule: self.one_in(2).then(|| Scheduled {
+                begins_at: Moment(Duration::ZERO),
+                previous_id: String::new(),
+            }),
+            retry: self.one_in(3),
+        });
+    }
+
     fn any_happening(&mut self) -> Happening {
         let who = self.random.usize(..self.contenders.len());
         self.any_happening_to(who)
@@ -262,7 +282,7 @@ impl World {
     }
 
     fn has_any_fault(&self) -> bool {
-        matches!(self.kind, Surviving | Mixed | Record | NewRecord)
+        matches!(self.kind, Surviving | Mixed | Record | NewRecord | Once)
     }
 
     /// Random faults seldom strike a job that has others waiting behind it.

@@ -56,6 +56,8 @@ pub enum ScheduleKind {
     /// The same with a record, and with one that is made meanwhile.
     Record,
     NewRecord,
+    /// The same with a record, where most contenders have `--once` or `--once-per`.
+    Once,
     /// One outage that is shorter than `--survive`. No job may be stopped.
     ShortOutage,
 }
@@ -74,6 +76,8 @@ pub struct Contender {
     /// From its arrival to its end.
     pub machine: Option<Machine>,
     pub has_ended: bool,
+    /// Whether its last job ended by itself, with 0.
+    pub has_succeeded: bool,
     pub timer: Option<Moment>,
     pub lock: LockHandle<ModelSystem>,
     /// The worker of a pglock that its job runs.

@@ -81,6 +81,7 @@ impl Waiter<'_> {
         // The last job is over, so whatever blocks from here on keeps no holder from its key.
         self.mark_waited_out(attempt, &win)?;
         self.end_earlier_sessions(attempt, &win)?;
+        // Safeguard: the winner of a key looks for runs with its ID.
         if !is_recorded {
             self.check_id(attempt, false)?;
         }
