@@ -6,15 +6,17 @@ use crate::support::*;
 const WAITS: &str = "keeping 1 in";
 
 /// Each has a client, and must never get as far as `next`.
-const JOBS: [&str; 8] = [
+const JOBS: [&str; 10] = [
     "docker run A",
     "docker exec A",
     "sh -c 'docker run A; echo >next'",
     "sh -c 'docker exec A; echo >next'",
     "bash -c 'docker run A | cat; echo >next'",
-    "bash -c 'output=$(docker run A | cat); sleep 5; echo >next'",
+    "bash -c 'output=$(docker run A | cat); echo >next'",
+    "bash -c 'output=$(docker exec A); echo >next'",
+    "sh -c 'docker run A | sleep 100'",
     "timeout 100 docker exec A",
-    "perl -e 'open $f, q(docker run A |); 1 while <$f>; sleep 5; open $f, q(>next)'",
+    "perl -e 'open $f, q(docker run A |); 1 while <$f>; open $f, q(>next)'",
 ];
 
 /// The client lives and the lock is held, until the container ends.
@@ -66,20 +68,39 @@ fn a_client_gets_each_signal_once() {
 }
 
 #[test]
-fn the_rest_of_the_job_gets_its_signal_and_its_grace_after_the_container() {
+fn nor_does_a_stop_signal_that_cannot_be_passed_on() {
+    let server = Server::start();
+    let holder = server.start("pglock --kill-after .3 --signal KILL 1 docker run A");
+    server.await_file("A.in");
+    holder.signal(SIGTERM);
+    keeps_the_lock(&server, &holder, 1);
+}
+
+#[test]
+fn a_script_gets_its_grace_after_the_container() {
     let server = Server::start();
     server.write(
-        "helper",
-        "trap 'sleep .2; echo >cleaned; exit' TERM; echo >ready; while :; do sleep .02; done",
+        "job",
+        "trap 'sleep .5; echo >cleaned; exit' TERM; docker exec A",
     );
-    let holder = server.start("pglock --kill-after 2 1 -c 'sh helper & docker exec A'");
-    server.await_file("ready");
+    let holder = server.start("pglock --kill-after 2 1 sh job");
     server.await_file("A.in");
     holder.signal(SIGKILL);
     holder.await_stderr(WAITS);
-    assert!(!server.has("cleaned"));
     server.open("A");
     server.await_file("cleaned");
+}
+
+#[test]
+fn a_script_that_outlasts_a_signal_gets_all_of_the_output() {
+    let server = Server::start();
+    server.write("job", "trap : TERM; output=$(docker exec A); echo \"$output\" | head -1; echo \"$output\" | tail -1");
+    let holder = server.start("pglock --kill-after .3 1 sh job");
+    server.await_file("A.in");
+    holder.signal(SIGTERM);
+    holder.await_stderr(WAITS);
+    server.open("A");
+    assert_eq!(holder.finish().exits(0).stdout, "output\nend\n");
 }
 
 #[test]

@@ -16,7 +16,11 @@ around() {
   local container=(--label "$run" --name "$name" --user 1234 --network none -v "$dir:/job" -w /job "$run-host")
   case $1 in
     run) command=(docker run "${container[@]}" work A) ;;
-    script) command=(sh -c 'echo "$(docker run "$@" | cat)"; sleep 9; echo second >>log' sh "${container[@]}" work A) ;;
+    script) command=(sh -c 'echo "$(docker run "$@" | cat)"; echo second >>log' sh "${container[@]}" work A) ;;
+    start)
+      docker create "${container[@]}" work A >/dev/null
+      command=(docker start -a "$name")
+      ;;
     exec)
       docker run -d "${container[@]}" sleep infinity >/dev/null
       command=(docker exec "$name" work A)
@@ -43,5 +47,6 @@ around() {
 }
 
 for signal in TERM KILL; do
-  in_parallel "around run $signal" "around script $signal" "around exec $signal" "around compose $signal"
+  in_parallel "around run $signal" "around script $signal" "around start $signal" "around exec $signal" \
+    "around compose $signal"
 done

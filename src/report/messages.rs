@@ -283,8 +283,8 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
             waiting for it, so end it by hand"
             .into(),
         Notice::WaitingForContainer => format!(
-            "the job's container still runs, and pglock cannot kill it; keeping {lock} until it \
-             ends, so end it with docker stop"
+            "the job's Docker client still runs, and killing it would leave its container \
+             running; keeping {lock} until it ends, so end the container with docker stop"
         ),
         Notice::ContainerNotPaused => "the job's container is not paused, and runs on".into(),
         Notice::ContainerLeftRunning => format!(

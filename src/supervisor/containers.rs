@@ -1,17 +1,19 @@
 //! A job's Docker clients, such as `docker run`.
 //!
-//! A container descends from Docker's daemon, so only its client shows that it still runs. A signal
-//! that could end the client first is deferred until the client has gone.
+//! A container descends from Docker's daemon, so only its client shows that it still runs. pglock
+//! must not end that client: by a signal, by a program that passes a signal on, or by ending the
+//! reader of its output.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io;
 use std::time::Duration;
 
-use libc::{SIGINT, SIGTERM};
+use libc::{SIGINT, SIGKILL, SIGTERM};
 use nix::unistd::Pid;
 
 use crate::job::tree::ancestry;
-use crate::script::command_line::shell_input;
-use crate::sys::{self, Process};
+use crate::sys::{self, Pipe, Process};
 use crate::time::Moment;
 
 /// How often to look whether a client has gone. It need not be our child.
@@ -20,18 +22,22 @@ const POLL: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub struct Containers {
     clients: Vec<Client>,
+    /// The signals that wait until a client has gone.
     deferred: Vec<(Process, i32)>,
     /// What the clients have had. The third INT or TERM makes Docker's give up on its container.
     sent: Vec<(Process, i32)>,
+    /// Our own reading ends of the clients' output, by inode.
+    outputs: HashMap<u64, File>,
     /// When the job may next be scanned, which takes at most a tenth of our time.
     next_scan: Option<Moment>,
 }
 
 struct Client {
     process: Process,
-    ancestors: Vec<Pid>,
-    /// Whether it passes a signal on to its container. Otherwise it dies of it.
+    /// Whether it passes a signal on to its container. Otherwise it ends, and the container does not.
     proxies_signals: bool,
+    /// Its ancestors that would pass a signal on to it: make, and programs such as timeout(1).
+    wrappers: Vec<Pid>,
 }
 
 impl Client {
@@ -40,32 +46,33 @@ impl Client {
         if !["docker", "docker-compose"].contains(&name.as_str()) {
             return None;
         }
-        let proxies_signals = proxies_signals(&sys::arguments(pid)?)?;
+        let arguments = sys::arguments(pid)?;
+        let (options, command) = split_at_command(&arguments)?;
+        let is_wrapper = |&ancestor: &Pid| {
+            sys::arguments(ancestor).is_some_and(|theirs| theirs.ends_with(command))
+                || sys::process_name(ancestor).is_some_and(|name| name == "make")
+        };
+        let ancestors = ancestry(pid).skip(1).map(|process| process.pid);
         Some(Self {
             process: sys::process(pid)?,
-            ancestors: ancestry(pid).map(|process| process.pid).collect(),
-            proxies_signals,
+            proxies_signals: proxies_signals(&name, options, command),
+            wrappers: ancestors.filter(is_wrapper).collect(),
         })
-    }
-
-    /// Whether this ancestor is a shell that the client can do without. One that reads its output,
-    /// as in `$(docker run …)`, would break the client's pipe by ending.
-    fn outlives(&self, pid: Pid) -> bool {
-        let is_shell = sys::arguments(pid).is_some_and(|it| shell_input(&it).is_some());
-        let inherited = sys::pipes_read(self.process.pid);
-        is_shell
-            && sys::pipes_read(pid)
-                .iter()
-                .all(|pipe| inherited.contains(pipe))
     }
 }
 
 /// `None` for a command such as `docker logs`, which no work depends on.
-fn proxies_signals(arguments: &[String]) -> Option<bool> {
-    let command = arguments
-        .iter()
-        .find(|word| ["run", "start", "up", "exec"].contains(&word.as_str()))?;
-    Some(command != "exec" && !arguments.iter().any(|word| word == "--sig-proxy=false"))
+fn split_at_command(arguments: &[String]) -> Option<(&[String], &[String])> {
+    let is_command = |word: &String| ["run", "exec", "start", "up"].contains(&word.as_str());
+    Some(arguments.split_at(arguments.iter().position(is_command)?))
+}
+
+fn proxies_signals(name: &str, options: &[String], command: &[String]) -> bool {
+    // Its child, the plugin, is a client of its own.
+    let runs_plugin = name == "docker" && options.iter().any(|word| word == "compose");
+    ["run", "up"].contains(&command[0].as_str())
+        && !runs_plugin
+        && !command.iter().any(|word| word == "--sig-proxy=false")
 }
 
 impl Containers {
@@ -95,29 +102,57 @@ impl Containers {
         Some(next_scan.max(Moment::after(POLL)))
     }
 
-    /// Sends each signal now if that leaves the clients alive, and otherwise once they have gone.
-    pub fn signal(&mut self, signals: impl IntoIterator<Item = (Pid, i32)>) {
-        let found = signals
-            .into_iter()
-            .map(|(pid, signal)| (Process::find(pid), signal));
-        self.deferred.extend(found);
+    /// Passes a signal on to the command. If that has to wait, the containers get it meanwhile.
+    /// `job` has all of the job's processes.
+    pub fn ask_to_end(&mut self, job: &[Pid], command: Pid, signal: i32) {
+        self.open_outputs(job);
+        self.deferred.push((Process::find(command), signal));
+        if !self.may_signal(command, signal) {
+            let proxies = self.clients.iter().filter(|it| it.proxies_signals);
+            self.deferred
+                .extend(proxies.map(|client| (client.process, signal)));
+        }
         self.send_deferred();
     }
 
-    /// For a signal to the command alone. If the command cannot have it yet, its containers get it.
-    pub fn signal_command(&mut self, command: Pid, signal: i32) {
-        let mut pids = vec![command];
-        if !self.may_signal(command) {
-            let proxies = self.clients.iter().filter(|it| it.proxies_signals);
-            pids.extend(proxies.map(|client| client.process.pid));
+    /// Sends each process its signal. The clients' output is discarded from now on, so that they
+    /// neither block nor fail on it.
+    pub fn stop(&mut self, job: &[Pid], signal_for: impl Fn(Pid) -> i32) {
+        self.open_outputs(job);
+        for (_, mut output) in self.outputs.drain() {
+            let _ = sys::spawn_thread("discard", move || {
+                let _ = io::copy(&mut output, &mut io::sink());
+            });
         }
-        self.signal(pids.into_iter().map(|pid| (pid, signal)));
+        let signals = job.iter().map(|&pid| (Process::find(pid), signal_for(pid)));
+        self.deferred.extend(signals);
+        self.send_deferred();
+    }
+
+    /// Opens the pipes that lead from a client to another process of the job.
+    fn open_outputs(&mut self, job: &[Pid]) {
+        let inodes_read = |pid: Pid| {
+            let read = sys::pipes(pid).into_iter().filter(|pipe| pipe.is_read);
+            read.map(|pipe| pipe.inode)
+        };
+        let read_by_job: HashSet<u64> = job.iter().copied().flat_map(inodes_read).collect();
+        for client in &self.clients {
+            let read_by_client: Vec<u64> = inodes_read(client.process.pid).collect();
+            for Pipe { inode, path, .. } in sys::pipes(client.process.pid) {
+                if read_by_job.contains(&inode)
+                    && !read_by_client.contains(&inode)
+                    && let Ok(output) = File::open(path)
+                {
+                    self.outputs.insert(inode, output);
+                }
+            }
+        }
     }
 
     fn send_deferred(&mut self) {
         let (due, deferred): (Vec<_>, Vec<_>) = std::mem::take(&mut self.deferred)
             .into_iter()
-            .partition(|(process, _)| self.may_signal(process.pid));
+            .partition(|&(process, signal)| self.may_signal(process.pid, signal));
         self.deferred = deferred;
         for (process, signal) in due {
             let is_repeat = |&(other, earlier): &(Process, i32)| {
@@ -137,15 +172,10 @@ impl Containers {
         self.clients.iter().find(|client| client.process.pid == pid)
     }
 
-    /// A script gets its signal, or it would go on to its next command. Any other program might pass
-    /// the signal on to a client, kill it, or close a pipe that it writes to.
-    fn may_signal(&self, pid: Pid) -> bool {
-        if let Some(client) = self.client(pid) {
-            return client.proxies_signals;
-        }
-        match self.clients.iter().find(|it| it.ancestors.contains(&pid)) {
-            Some(client) => client.outlives(pid),
-            None => !self.exist(),
+    fn may_signal(&self, pid: Pid, signal: i32) -> bool {
+        match self.client(pid) {
+            Some(client) => client.proxies_signals && signal != SIGKILL,
+            None => !self.clients.iter().any(|it| it.wrappers.contains(&pid)),
         }
     }
 }
@@ -159,16 +189,19 @@ mod tests {
         for (line, expected) in [
             ("docker run --rm image exec", Some(true)),
             ("docker --context far container run image", Some(true)),
-            ("docker compose -f jobs.yml run job", Some(true)),
+            ("docker-compose compose -f jobs.yml run job", Some(true)),
             ("docker-compose up --exit-code-from job", Some(true)),
-            ("docker start -a job", Some(true)),
+            ("docker compose -f jobs.yml run job", Some(false)),
+            ("docker start -a job", Some(false)),
             ("docker run --sig-proxy=false image", Some(false)),
             ("docker exec app npm run report", Some(false)),
-            ("docker compose exec -T app ./report.sh", Some(false)),
+            ("docker-compose exec -T app ./report.sh", Some(false)),
             ("docker logs -f app", None),
         ] {
             let arguments: Vec<String> = line.split(' ').map(str::to_owned).collect();
-            assert_eq!(proxies_signals(&arguments), expected, "{line}");
+            let found = split_at_command(&arguments)
+                .map(|(options, command)| proxies_signals(&arguments[0], options, command));
+            assert_eq!(found, expected, "{line}");
         }
     }
 }

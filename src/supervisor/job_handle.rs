@@ -315,12 +315,13 @@ impl<'a> JobHandle<'a> {
     pub fn ask_to_end(&mut self, signal: i32, stop_signal: StopSignal, deadline: Option<Moment>) {
         self.forward(SIGSTOP, stop_signal);
         self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(deadline));
-        self.find_containers(deadline);
+        let pids = Children::without(self.spared).descendants(self.covered(), deadline);
+        self.containers.scan(|| pids.clone());
         match &self.processes {
             Processes::Command(job) if self.containers.exist() => {
                 if let Some(command) = job.command() {
                     let signal = stop_signal.in_place_of(signal, command);
-                    self.containers.signal_command(command, signal);
+                    self.containers.ask_to_end(&pids, command, signal);
                 }
             }
             _ => self.forward(signal, stop_signal),
@@ -356,8 +357,7 @@ impl<'a> JobHandle<'a> {
             let frozen = self.tree().frozen();
             self.containers.scan(|| frozen.clone());
             if self.containers.exist() {
-                let signals = frozen.into_iter().map(|pid| (pid, signal.for_process(pid)));
-                self.containers.signal(signals);
+                self.containers.stop(&frozen, |pid| signal.for_process(pid));
             } else {
                 self.tree().stop(signal);
             }

@@ -16,7 +16,7 @@ impl Machine {
         if any && !had_any && self.run.is_paused {
             self.report(Notice::ContainerNotPaused);
         }
-        // The rest of the job gets its stop signal only now.
+        // A script runs its trap only now.
         if had_any
             && !any
             && self.run.killed_at.is_none()
