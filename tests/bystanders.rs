@@ -1,7 +1,6 @@
 //! Ending a job's sessions harms nobody else, and fails no primary over.
 
-use crate::indirect::HIDDEN;
-use crate::sessions::{STANDING_BY, WORK, WORKING};
+use crate::support::statements::{STANDING_BY, WORK, WORKING};
 use crate::support::*;
 
 const BYSTANDER: &str = "SELECT pg_sleep(600) AS bystander";

@@ -1,6 +1,6 @@
 //! `--evict` ends the pglocks that hold a key, from any host, and nobody else.
 
-use crate::sessions::{WORK, WORKING};
+use crate::support::statements::{WORK, WORKING};
 use crate::support::*;
 
 #[test]

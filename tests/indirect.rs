@@ -1,12 +1,10 @@
 //! Through a pooler or a proxy, a stopped job's statement is gone before the lock is.
 
-use crate::sessions::{STANDING_BY, WORK, WORKING};
 use crate::support::process::Process;
+use crate::support::statements::{STANDING_BY, WORK, WORKING};
 use crate::support::*;
 
-/// pglock cannot see the server's processes, as in a container.
-pub const HIDDEN: &str = "exec unshare --user --map-current-user --pid --fork --mount-proc";
-pub const BYSTANDER: &str = "SELECT pg_sleep(600) AS bystander";
+const BYSTANDER: &str = "SELECT pg_sleep(600) AS bystander";
 const NOTICES: &str = "DO $$ BEGIN LOOP PERFORM pg_sleep(.3); RAISE NOTICE 'still here'; \
                        EXIT WHEN EXISTS (SELECT FROM done); END LOOP; END $$; SELECT 1 AS job";
 

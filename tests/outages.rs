@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use crate::sessions::{WORK, WORKING};
 use crate::support::process::Process;
+use crate::support::statements::{WORK, WORKING};
 use crate::support::*;
 
 const BLOCKED: &str = "SELECT count(*) FROM pg_locks WHERE NOT granted";

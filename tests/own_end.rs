@@ -1,8 +1,7 @@
 //! A job that ends by itself, and leaves a statement whose client has been killed.
 
-use crate::indirect::HIDDEN;
-use crate::sessions::{STANDING_BY, WORK, WORKING};
 use crate::support::process::Process;
+use crate::support::statements::{STANDING_BY, WORK, WORKING};
 use crate::support::*;
 
 /// Starts `pglock OPTIONS 1`. Its script kills its own client, and then exits with `status`.

@@ -1,61 +1,12 @@
 //! With no record and no option, a job is paused while its lock is in doubt.
 
-use crate::sessions::{WORK, WORKING};
-use crate::support::process::{Process, state};
+use crate::support::pause::{GOES_ON, PAUSED, Scene};
+use crate::support::process::state;
+use crate::support::statements::{WORK, WORKING};
 use crate::support::*;
 
-pub const PAUSED: &str = "paused the job";
-pub const GOES_ON: &str = "the job goes on";
 /// It runs long enough for any other job to write in between.
 const NEWCOMER: &str = "-n 1 -c 'echo B >>log; sleep .3; echo B >>log'";
-/// It writes from a session of its own, and cleans up on TERM.
-const WORKER: &str = "trap 'echo clean-up >>log; exit' TERM; echo $$ >worker; \
-    while [ -e alive ] && [ ! -e A.go ]; do echo A >>log; sleep .01; done";
-
-/// A holder behind a link that can fail.
-pub struct Scene {
-    pub holder: Process,
-    pub relay: Relay,
-    pub server: Server,
-}
-
-impl Scene {
-    pub fn new(line: &str) -> Self {
-        Self::on(Server::start(), line)
-    }
-
-    pub fn on(server: Server, line: &str) -> Self {
-        let relay = Relay::to(server.port);
-        server.write("work", WORKER);
-        let holder = server.over_tcp(relay.port).start(line);
-        server.await_file("log");
-        Self {
-            holder,
-            relay,
-            server,
-        }
-    }
-
-    /// The holder hears of it at once, and cannot reconnect.
-    pub fn revoke(&self) {
-        self.relay.retarget(free_port());
-        self.server.revoke(1);
-        self.holder.await_stderr(PAUSED);
-    }
-
-    fn reconnect(&self) {
-        self.relay.retarget(self.server.port);
-    }
-
-    #[track_caller]
-    pub fn assert_stands_still(&self) {
-        let log = self.server.read("log");
-        throughout(seconds(1) / 2, "the pause", || {
-            self.server.read("log") == log
-        });
-    }
-}
-
 #[test]
 fn a_newcomer_runs_alone_and_the_job_cleans_up_once_the_key_is_back() {
     let job = "setsid sh work 2>/dev/null & wait";

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::sessions::{WORK, WORKING};
+use crate::support::statements::{WORK, WORKING};
 use crate::support::*;
 
 const NEXT: &str = "-c 'echo B >>log; sleep .1'";
@@ -322,7 +322,7 @@ fn an_end_that_cannot_be_written_is_tried_for_the_lease_and_is_then_a_warning() 
 fn tags_end_the_statements_of_a_lost_run_and_spare_the_daemon_of_a_normal_one() {
     let server = Server::with_record();
     server.ok("pglock --tag-sessions 1 -c \"psql -c 'SELECT pg_sleep(600) AS bystander' >/dev/null 2>&1 &\"");
-    server.await_sql(crate::sessions::STANDING_BY, 1);
+    server.await_sql(crate::support::statements::STANDING_BY, 1);
     let relay = Relay::to(server.port);
     let job = format!("psql -p {} -c '{WORK}'", server.port);
     let _holder = server
@@ -334,7 +334,7 @@ fn tags_end_the_statements_of_a_lost_run_and_spare_the_daemon_of_a_normal_one() 
         .with("SQL", WORKING)
         .run("pglock --tag-sessions 1 psql -Atc \"$SQL\"");
     assert_eq!(next.exits(0).says("ended 1 session").stdout, "0\n");
-    assert_eq!(server.sql(crate::sessions::STANDING_BY), "1");
+    assert_eq!(server.sql(crate::support::statements::STANDING_BY), "1");
 }
 
 #[test]

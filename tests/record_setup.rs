@@ -1,17 +1,7 @@
 //! Making the record, its format, and what roles can do to each other through it.
 
+use crate::support::roles::{as_role, with_roles};
 use crate::support::*;
-
-pub fn as_role(server: &Server, role: &str) -> Shell {
-    server.with("PGUSER", role).with("PGDATABASE", "app")
-}
-
-pub fn with_roles() -> Server {
-    let server = Server::start();
-    server.sql("CREATE ROLE owner LOGIN; CREATE ROLE odd LOGIN; CREATE ROLE other LOGIN");
-    server.sql("CREATE DATABASE app OWNER owner");
-    server
-}
 
 #[test]
 fn nothing_is_made_but_by_init_which_can_be_raced_and_repeated() {

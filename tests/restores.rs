@@ -1,6 +1,6 @@
 //! The record is dumped, restored, locked and emptied, and neither gets in the way nor forgets.
 
-use crate::record_setup::{as_role, with_roles};
+use crate::support::roles::{as_role, with_roles};
 use crate::support::*;
 
 const UNFINISHED: &str = "SELECT count(*) FROM pglock.unfinished_runs";

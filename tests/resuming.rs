@@ -2,7 +2,7 @@
 
 use nix::unistd::Uid;
 
-use crate::pause::{GOES_ON, PAUSED, Scene};
+use crate::support::pause::{GOES_ON, PAUSED, Scene};
 use crate::support::process::state;
 use crate::support::*;
 

@@ -1,6 +1,6 @@
 //! Behind a pooler that rolls back and reuses a dead client's backend, nothing of pglock's stays there.
 
-use crate::cancels::holder_keeps_its_lock;
+use crate::support::cancels::holder_keeps_its_lock;
 use crate::support::process::Process;
 use crate::support::*;
 

@@ -3,8 +3,8 @@
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-use crate::sessions::{WORK, WORKING};
 use crate::support::process::{Process, state};
+use crate::support::statements::{WORK, WORKING};
 use crate::support::*;
 
 #[derive(Clone, Copy, Debug)]

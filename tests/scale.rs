@@ -1,6 +1,6 @@
 //! A big job or a crowded host delays no signal, and hides no session.
 
-use crate::sessions::{WORK, WORKING};
+use crate::support::statements::{WORK, WORKING};
 use crate::support::*;
 
 /// Only KILL ends any of it. The writers come last, and one is outside the process group.

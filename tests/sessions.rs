@@ -1,13 +1,8 @@
 //! A stopped job is stopped on the server too, and nobody else is.
 
 use crate::support::process::Process;
+use crate::support::statements::{STANDING_BY, WORK, WORKING};
 use crate::support::*;
-
-pub const WORK: &str = "SELECT pg_sleep(600) AS job";
-pub const WORKING: &str =
-    "SELECT count(*) FROM pg_stat_activity WHERE query LIKE '% AS job' AND state = 'active'";
-pub const STANDING_BY: &str =
-    "SELECT count(*) FROM pg_stat_activity WHERE query LIKE '% AS bystander' AND state = 'active'";
 
 const PSQL: &str = "psql -d other -c";
 const ASYNCPG: &str = "query.py";

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::sessions::{WORK, WORKING};
+use crate::support::statements::{WORK, WORKING};
 use crate::support::*;
 
 fn distant(server: &Server, round_trip: u64) -> (Relay, Shell) {

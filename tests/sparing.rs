@@ -1,6 +1,6 @@
 //! The pause and the stop spare what pglock needs in order to reach its server.
 
-use crate::pause::{GOES_ON, PAUSED, Scene};
+use crate::support::pause::{GOES_ON, PAUSED, Scene};
 use crate::support::process::state;
 use crate::support::*;
 

@@ -1,6 +1,6 @@
 //! TLS settings mean what they mean to psql.
 
-use crate::connecting::compare_with_psql;
+use crate::support::psql::compare_with_psql;
 use crate::support::*;
 
 const WITH_TLS: &str = "postgres|postgres|f|t";

@@ -1,6 +1,6 @@
 //! A stopped job's SQL is ended, or one line says that it may still run.
 
-use crate::sessions::{STANDING_BY, WORK, WORKING};
+use crate::support::statements::{STANDING_BY, WORK, WORKING};
 use crate::support::*;
 
 const LINE: &str = "SQL may still run";

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::holder::Holder;
 use super::setups::Site;
 use super::{wait_for, watch_for};
-use crate::pause::{GOES_ON, PAUSED};
+use crate::support::pause::{GOES_ON, PAUSED};
 use crate::support::shell::Cleanup;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::driver::setting;
-use crate::indirect::HIDDEN;
 use crate::support::*;
 
 /// The next job fails if a statement of the last is still running.
@@ -55,7 +54,7 @@ fn cancel_jobs(
                     .with("SQL", CHECK)
                     .start("pglock -q 1 psql -c \"$SQL\"");
                 std::thread::sleep(Duration::from_millis(random.u64(..1000)));
-                running += u32::from(server.sql(crate::sessions::WORKING) != "0");
+                running += u32::from(server.sql(crate::support::statements::WORKING) != "0");
                 holder.signal_monitor(SIGTERM);
                 let said = holder.finish().never_says("may still run").stderr;
                 assert_eq!(next.finish().status, 0, "cancellation {number}: {said}");

@@ -1,13 +1,18 @@
 //! Real servers, and the real binary run as a user would type it.
 
+pub mod cancels;
 pub mod certificates;
 pub mod impostor;
+pub mod pause;
 pub mod pooler;
 pub mod process;
+pub mod psql;
 pub mod relay;
 pub mod reusing_pooler;
+pub mod roles;
 pub mod server;
 pub mod shell;
+pub mod statements;
 pub mod terminal;
 
 use std::net::TcpListener;
@@ -22,6 +27,9 @@ pub use reusing_pooler::ReusingPooler;
 pub use server::Server;
 pub use shell::Shell;
 pub use terminal::Terminal;
+
+/// pglock cannot see the server's processes, as in a container.
+pub const HIDDEN: &str = "exec unshare --user --map-current-user --pid --fork --mount-proc";
 
 /// Only a failing test ever waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(40);
