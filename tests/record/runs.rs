@@ -341,7 +341,7 @@ fn tags_end_the_statements_of_a_lost_run_and_spare_the_daemon_of_a_normal_one() 
 fn finished_rows_are_trimmed_by_age_and_by_count_and_an_id_never_is() {
     let server = Server::start();
     // The view in this dump lets IDs expire.
-    server.write("dump.sql", include_str!("fixtures/record-format-1.sql"));
+    server.write("dump.sql", include_str!("../fixtures/record-format-1.sql"));
     server.ok("psql -q -v ON_ERROR_STOP=1 -f dump.sql -c 'TRUNCATE pglock.runs'");
     let insert = |key: u32, count: u32, age: &str, ended: &str, once: &str| {
         server.sql(&format!(

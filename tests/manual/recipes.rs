@@ -5,7 +5,7 @@ use crate::support::*;
 
 /// The page's one line that has `text`. Its job is made a gate named after `$NAME`.
 fn line_with(server: &Server, text: &str) -> &'static str {
-    let mut lines = include_str!("../docs/recipes.md")
+    let mut lines = include_str!("../../docs/recipes.md")
         .lines()
         .filter(|line| line.contains(text));
     let (Some(line), None) = (lines.next(), lines.next()) else {

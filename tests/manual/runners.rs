@@ -31,7 +31,7 @@ const RUNNERS: [Runner; 5] = [
 
 /// A step that is in its first migration. Its directory has no other process.
 fn start_step(server: &Server, shell: &Shell, runner: Runner) -> (Shell, Process) {
-    let readme = include_str!("../README.md");
+    let readme = include_str!("../../README.md");
     let line = readme
         .lines()
         .find(|it| it.ends_with("./migrate.sh"))

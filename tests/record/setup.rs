@@ -27,7 +27,7 @@ fn nothing_is_made_but_by_init_which_can_be_raced_and_repeated() {
 #[ignore = "needs jq"]
 fn a_dump_of_format_1_opens_and_a_later_format_is_refused() {
     let server = Server::start();
-    server.write("dump.sql", include_str!("fixtures/record-format-1.sql"));
+    server.write("dump.sql", include_str!("../fixtures/record-format-1.sql"));
     server.ok("psql -q -v ON_ERROR_STOP=1 -f dump.sql");
     server
         .run("pglock --once v1 migrate false")

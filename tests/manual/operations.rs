@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-const PAGE: &str = include_str!("../docs/operations.md");
+const PAGE: &str = include_str!("../../docs/operations.md");
 /// A piece of each command, by which a test below asks for it.
 const COMMANDS: [&str; 7] = [
     "--list deploy\n",
@@ -95,7 +95,7 @@ fn clearing_the_row_of_a_dead_host() {
     ));
     let next = server.start("pglock deploy true");
     next.await_stderr("recorded no end");
-    server.ok(include_str!("../docs/record.md")
+    server.ok(include_str!("../../docs/record.md")
         .lines()
         .find(|it| it.starts_with("psql "))
         .unwrap());

@@ -1,0 +1,6 @@
+//! Finding the primary, and logging in.
+
+mod logins;
+mod primary;
+mod settings;
+mod tls;

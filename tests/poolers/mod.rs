@@ -1,0 +1,4 @@
+//! Holding a lock behind a pooler.
+
+mod pooling;
+mod reused_backends;

@@ -1,0 +1,7 @@
+//! The job's SQL.
+
+mod other_clients;
+mod own_end;
+mod stopped_jobs;
+mod through_proxies;
+mod uncertain_statements;
