@@ -6,18 +6,18 @@
 #![allow(clippy::disallowed_methods, reason = "the tests never fork")]
 
 mod architecture;
+mod cli;
 mod combinations;
+mod connecting;
+mod inspecting;
+mod job;
+mod manual;
+mod outages;
+mod pause;
+mod poolers;
+mod record;
+mod sessions;
 mod soak;
 mod support;
 mod versions;
-mod cli;
-mod connecting;
-mod job;
 mod waiting;
-mod pause;
-mod outages;
-mod poolers;
-mod sessions;
-mod record;
-mod inspecting;
-mod manual;

@@ -35,7 +35,7 @@ fn server_with_logins() -> Server {
 #[test]
 fn flags_uris_keywords_and_variables() {
     let server = server_with_logins();
-    let closed = format!("-h 127.0.0.1,127.0.0.1 -p {},$PORT", free_port());
+    let closed = format!("-h 127.0.0.1,127.0.0.1 -p {},$PORT", closed_port());
     compare_with_psql(
         &server,
         &[

@@ -179,7 +179,7 @@ fn with_the_record_it_waits_for_a_survivor_that_is_reconnecting() {
     server.sql("UPDATE pglock.format_1 SET created = created - interval '1 day'");
     let relay = Relay::to(server.port);
     let holder = server.over_tcp(relay.port).hold("--survive 1m 1", "job");
-    relay.retarget(free_port());
+    relay.retarget(closed_port());
     server.revoke(1);
     holder.await_stderr("while we reconnect");
     server

@@ -173,7 +173,7 @@ fn a_revoked_holder_pauses_its_job_and_takes_the_lock_back() {
 
         // The holder hears of the restart at once, and is slow to find the server again.
         let scene = Scene::new(has_record, "--kill-after 5");
-        scene.relay.retarget(free_port());
+        scene.relay.retarget(closed_port());
         scene.server.control("restart");
         let port = scene.server.port;
         scene.let_a_newcomer_in_first(port, has_record);
@@ -202,7 +202,7 @@ fn a_primary_that_hangs_for_longer_than_the_pauses_delay_overlaps_nothing() {
         let scene = Scene::on(primary, "--ttl 1h --keepalive 1 --kill-after .3");
         standby.sql("ALTER SYSTEM SET synchronous_standby_names = ''");
         standby.control("reload");
-        scene.relay.retarget(free_port());
+        scene.relay.retarget(closed_port());
         scene.relay.forget();
         standby.control("promote");
         scene.let_a_newcomer_in_first(standby.port, has_record);

@@ -238,7 +238,7 @@ fn a_job_that_lists_every_member_runs_on_through_a_failover() {
     let primary = Server::with_record();
     let standby = primary.standby();
     let line = recipe(&primary, "./backup.sh");
-    let ports = format!("{},{},{}", free_port(), standby.port, primary.port);
+    let ports = format!("{},{},{}", closed_port(), standby.port, primary.port);
     let cluster = primary
         .with("PGHOSTADDR", "127.0.0.1,127.0.0.1,127.0.0.1")
         .with("PGPORT", ports);
@@ -271,7 +271,7 @@ fn a_long_backup_runs_on_through_a_restart() {
 #[ignore = "needs curl and Python"]
 fn only_the_host_whose_job_succeeded_pings() {
     let server = Server::with_record();
-    let port = free_port();
+    let port = server.reserve_port();
     let monitor = server.start(&format!(
         "/usr/bin/python3 -m http.server -b 127.0.0.1 {port}"
     ));

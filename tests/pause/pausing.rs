@@ -21,7 +21,7 @@ fn a_newcomer_runs_alone_and_the_job_cleans_up_once_the_key_is_back() {
         ],
         |options| {
             let scene = Scene::new(&format!("pglock {options} sh -c '{job}'; exit"));
-            scene.relay.retarget(free_port());
+            scene.relay.retarget(closed_port());
             scene.server.control("restart");
             scene.holder.await_stderr(PAUSED);
             scene.server.ok(&format!("pglock {NEWCOMER}"));
@@ -297,7 +297,7 @@ fn with_no_proc_the_commands_group_is_paused() {
         server,
         "unshare --user --map-root-user --mount sh hide pglock 1 -c 'sh work & wait'",
     );
-    scene.relay.retarget(free_port());
+    scene.relay.retarget(closed_port());
     scene.server.revoke(1);
     scene
         .holder

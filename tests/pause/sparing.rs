@@ -30,7 +30,7 @@ fn restart_beside_a_replication_client(server: Server, lock_port: u16, host: &st
         .start(&format!("pglock --ttl 10m 1 -c '{job}'"));
     server.await_sql("SELECT state FROM pg_stat_replication", "streaming");
     server.sql("CREATE TABLE t AS SELECT 1");
-    relay.retarget(free_port());
+    relay.retarget(closed_port());
     server.control("restart -t 30");
     holder.await_stderr(PAUSED);
     let (client, log) = (server.await_file("client"), server.read("log"));
@@ -140,9 +140,13 @@ fn a_server_that_is_left_down_is_reported() {
 #[test]
 #[ignore = "needs socat"]
 fn a_scripts_tunnel_runs_through_a_pause_and_ends_after_a_stop() {
-    let port = free_port();
+    let reserved = port::Port::reserve();
+    let port = reserved.number;
     let listeners = [
-        (format!("TCP-LISTEN:{port},bind=127.0.0.1"), "127.0.0.1"),
+        (
+            format!("TCP-LISTEN:{port},bind=127.0.0.1,reuseaddr"),
+            "127.0.0.1",
+        ),
         (format!("UNIX-LISTEN:.s.PGSQL.{port}"), "$PWD"),
     ];
     in_parallel(listeners, |(listener, host)| {

@@ -302,7 +302,7 @@ fn a_job_that_rides_out_an_outage_is_not_lost() {
     let holder = server
         .over_tcp(relay.port)
         .hold("--survive 1m --once-per 1month 1", "job");
-    relay.retarget(free_port());
+    relay.retarget(closed_port());
     relay.reset(true);
     server.await_no_pglock();
     assert!(server.ok("pglock --history 1").contains(" unconfirmed "));

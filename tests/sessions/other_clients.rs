@@ -103,7 +103,7 @@ fn a_client_with_the_jobs_source_port_and_another_server_address_is_left_alone()
     let hidden = "exec unshare --user --map-current-user --pid --fork --mount-proc";
     for prefix in ["", hidden] {
         let server = Server::with_settings("listen_addresses = '127.0.0.1,127.0.0.2'");
-        let (port, source) = (server.port, free_port());
+        let (port, source) = (server.port, server.reserve_port());
         let job = format!("client.py 127.0.0.1 {port} '{WORK}' {source}");
         let holder = server.tcp().start(&format!("{prefix} pglock 1 {job}"));
         server.await_sql(&format!("{WORKING} AND now() > query_start + '0.3 s'"), 1);
@@ -173,7 +173,7 @@ fn a_client_of_pglocks_role_that_starts_with_another_roles_job_is_left_alone() {
 #[ignore = "needs Python and namespaces"]
 fn a_later_client_with_a_port_that_the_job_once_had_is_left_alone() {
     let server = Server::start();
-    let (port, source) = (server.port, free_port());
+    let (port, source) = (server.port, server.reserve_port());
     server.write(
         "job",
         &format!(

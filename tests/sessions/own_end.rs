@@ -214,7 +214,7 @@ fn while_the_server_is_out_of_reach_the_sessions_are_looked_for_until_the_lease_
         relay.port
     ));
     server.await_sql(WORKING, 1);
-    relay.retarget(free_port());
+    relay.retarget(closed_port());
     relay.reset(true);
     holder.await_stderr("paused");
     holder.signal(SIGTERM);

@@ -5,6 +5,7 @@ pub mod certificates;
 pub mod impostor;
 pub mod pause;
 pub mod pooler;
+pub mod port;
 pub mod process;
 pub mod psql;
 pub mod relay;
@@ -15,13 +16,12 @@ pub mod shell;
 pub mod statements;
 pub mod terminal;
 
-use std::net::TcpListener;
-use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 pub use impostor::Impostor;
 pub use nix::sys::signal::Signal::*;
 pub use pooler::Pooler;
+pub use port::closed_port;
 pub use relay::Relay;
 pub use reusing_pooler::ReusingPooler;
 pub use server::Server;
@@ -68,15 +68,4 @@ pub fn in_parallel<T: Send>(cases: impl IntoIterator<Item = T>, test: impl Fn(T)
 
 pub const fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
-}
-
-/// A port that nothing listens on, below those that the kernel gives to clients.
-pub fn free_port() -> u16 {
-    static NEXT: AtomicU16 = AtomicU16::new(0);
-    let first = 10_000 + (std::process::id() % 40) as u16 * 500;
-    let ports = std::iter::repeat_with(|| first + NEXT.fetch_add(1, Ordering::Relaxed));
-    ports
-        .take(500)
-        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
-        .unwrap()
 }

@@ -1,7 +1,7 @@
 //! A job that can be paused.
 
 use super::process::Process;
-use super::{Relay, Server, free_port, seconds, throughout};
+use super::{Relay, Server, closed_port, seconds, throughout};
 
 pub const PAUSED: &str = "paused the job";
 pub const GOES_ON: &str = "the job goes on";
@@ -35,7 +35,7 @@ impl Scene {
 
     /// The holder hears of it at once, and cannot reconnect.
     pub fn revoke(&self) {
-        self.relay.retarget(free_port());
+        self.relay.retarget(closed_port());
         self.server.revoke(1);
         self.holder.await_stderr(PAUSED);
     }

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use super::server::unprivileged;
 use super::shell::Cleanup;
-use super::{Server, Shell, free_port, until};
+use super::{Server, Shell, until};
 
 pub struct Pooler {
     process: Option<Cleanup>,
@@ -35,7 +35,7 @@ impl Pooler {
 
     /// Later settings override earlier ones.
     pub fn with_settings(server: &Server, settings: &str) -> Self {
-        let (port, dir) = (free_port(), server.dir.display());
+        let (port, dir) = (server.reserve_port(), server.dir.display());
         server.write("users.txt", "\"postgres\" \"sesame\"\n\"odd\" \"\"\n");
         let settings = format!(
             "[databases]\n* = host=127.0.0.1 port={}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
@@ -76,7 +76,7 @@ impl Pooler {
 
     /// Pgpool-II, which sends every query that it may to the standby.
     pub fn pgpool(primary: &Server, standby: &Server, settings: &str) -> Self {
-        let (port, dir) = (free_port(), primary.dir.display());
+        let (port, dir) = (primary.reserve_port(), primary.dir.display());
         let backends = [primary, standby].into_iter().zip(0..).map(|(server, n)| {
             format!("backend_hostname{n} = '127.0.0.1'\nbackend_port{n} = {}\nbackend_weight{n} = {n}\n", server.port)
         });
@@ -111,7 +111,7 @@ impl Pooler {
 
     /// HAProxy, which gives each client a backend of its own.
     pub fn haproxy(server: &Server) -> Self {
-        let (port, dir) = (free_port(), server.dir.display());
+        let (port, dir) = (server.reserve_port(), server.dir.display());
         let settings = format!(
             "global\nmaxconn 200\nlisten postgres\nbind 127.0.0.1:{port}\nserver one 127.0.0.1:{}\n",
             server.port

@@ -11,7 +11,7 @@ use postgres::{Client, NoTls, SimpleQueryMessage};
 
 use super::process::Process;
 use super::shell::Cleanup;
-use super::{Shell, free_port, until};
+use super::{Shell, until};
 
 pub struct Server {
     _stop: Cleanup,
@@ -109,7 +109,8 @@ impl Server {
     }
 
     fn empty(bin: PathBuf) -> Self {
-        let (shell, port) = (Shell::new(), free_port());
+        let shell = Shell::new();
+        let port = shell.reserve_port();
         let shell = shell.with(
             "PATH",
             format!("{}:{}", bin.display(), shell.variable("PATH")),

@@ -5,11 +5,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
 
 use nix::unistd::Pid;
 
+use super::port::Port;
 use super::process::{Output, Process};
 use super::until;
 
@@ -54,6 +55,7 @@ pub struct Shell {
     pub dir: PathBuf,
     variables: Vec<(String, String)>,
     _removal: Arc<Cleanup>,
+    ports: Arc<Mutex<Vec<Port>>>,
 }
 
 impl Shell {
@@ -81,6 +83,7 @@ impl Shell {
             dir,
             variables: vec![],
             _removal: Arc::new(Cleanup::new(Command::new("sh"), &removal)),
+            ports: Arc::default(),
         };
         shell.write("alive", "");
         shell
@@ -88,6 +91,14 @@ impl Shell {
             .with("HOME", &name)
             .with("PGSYSCONFDIR", &name)
             .with("PGHOST", &name)
+    }
+
+    /// It stays reserved for as long as the directory lasts.
+    pub fn reserve_port(&self) -> u16 {
+        let port = Port::reserve();
+        let number = port.number;
+        self.ports.lock().unwrap().push(port);
+        number
     }
 
     /// The same directory, with one more variable.
