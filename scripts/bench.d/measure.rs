@@ -16,11 +16,10 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use std::{env, fs};
 
 /// Each wrapper's name and the words before its command. The first is the one compared with.
-const WRAPPERS: [(&str, &str); 6] = [
+const WRAPPERS: [(&str, &str); 5] = [
     ("baseline", "baseline 1"),
     ("pglock", "pglock -q 1 --"),
     ("psql script", "psql-lock 1"),
-    ("withlock", "withlock one --"),
     ("etcdctl lock", "etcdctl lock 1 --"),
     ("flock", "flock 1"),
 ];
@@ -46,15 +45,10 @@ fn command(transport: Transport, wrapper: &str, job: &str) -> Command {
         Transport::Tls => ("127.0.0.1".into(), "require"),
         Transport::Prefer => ("127.0.0.1".into(), "prefer"),
     };
-    let url = format!(
-        "postgres:///postgres?host={host}&sslmode={}",
-        mode.replace("require", "no-verify")
-    );
     command
         .args(words)
         .env("PGHOST", host)
-        .env("PGSSLMODE", mode)
-        .env("PG_CONNECTION_STRING", url);
+        .env("PGSSLMODE", mode);
     command.stdin(Stdio::null()).stdout(Stdio::piped());
     command
 }
@@ -342,7 +336,7 @@ fn main() {
                 "a million under a thousand keys",
                 "pglock -q -d many_keys 1 --",
             ),
-            WRAPPERS[4],
+            WRAPPERS[3],
         ];
         start_up(
             Transport::Socket,
@@ -354,7 +348,7 @@ fn main() {
         start_up(
             Transport::Tls,
             "Running true, TCP with TLS and SCRAM",
-            &WRAPPERS[..4],
+            &WRAPPERS[..3],
         );
         start_up(
             Transport::Prefer,
