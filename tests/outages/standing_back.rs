@@ -108,8 +108,10 @@ fn a_hand_over_that_arrives_late_is_not_accepted_whatever_the_servers_clock_says
     first.finish().exits(0);
     server.ok("pglock --survive 1 1 true");
     server.set_clock(0.3 - released_at.elapsed().as_secs_f64());
+    let heard_at = std::time::Instant::now();
     relay.set_silent(false);
-    late.finish().exits(0).says("starting in 1.");
+    late.finish().exits(0).says("starting in");
+    assert!(heard_at.elapsed() >= seconds(2), "no start delay");
 }
 
 #[test]

@@ -78,7 +78,12 @@ impl Shell {
             "{binaries}:{jobs}:{}:/usr/sbin",
             std::env::var("PATH").unwrap()
         );
-        let removal = format!("rm -rf {name} || {{ sleep 1; rm -rf {name}; }}");
+        // A pglock whose server has gone would go on reconnecting. Only a process that this shell
+        // has started has its TEST_DIRECTORY.
+        let removal = format!(
+            "grep -lzFx TEST_DIRECTORY={name} /proc/[0-9]*/environ | cut -d/ -f3 | xargs -r sh -c 'kill -9 \"$@\"' sh
+             rm -rf {name} || {{ sleep 1; rm -rf {name}; }}"
+        );
         let shell = Self {
             dir,
             variables: vec![],
@@ -89,6 +94,7 @@ impl Shell {
         shell
             .with("PATH", path)
             .with("HOME", &name)
+            .with("TEST_DIRECTORY", &name)
             .with("PGSYSCONFDIR", &name)
             .with("PGHOST", &name)
     }
