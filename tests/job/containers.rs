@@ -44,9 +44,10 @@ fn no_request_to_stop_frees_the_lock_under_a_container() {
             let shell = server.in_subdirectory();
             let holder = shell.start(&format!("pglock --kill-after .3 {options} {key} -- {job}"));
             shell.await_file("A.in");
+            let mut _evictor = None;
             match signal {
                 Some(signal) => holder.signal(signal),
-                None => drop(server.run(&format!("pglock --evict -w .1 {key}"))),
+                None => _evictor = Some(server.start(&format!("pglock --evict {key}"))),
             }
             keeps_the_lock(&shell, &holder, key);
             let passed_on = if job.contains("run") { "TERM\n" } else { "" };
@@ -125,8 +126,10 @@ fn a_script_under_hold_keeps_the_lock_for_its_container() {
     let server = Server::start();
     let script = server.start("pglock --kill-after .3 --hold 1 && docker exec A; echo >next");
     server.await_file("A.in");
-    server.run("pglock --evict -w .1 1").exits(1);
+    let elsewhere = server.in_subdirectory();
+    let evictor = elsewhere.start("pglock --evict 1");
     keeps_the_lock(&server, &script, 1);
+    evictor.finish().exits(0);
 }
 
 #[test]
