@@ -21,7 +21,7 @@ const POLL: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Containers {
-    clients: Vec<Client>,
+    clients: Vec<DockerClient>,
     /// The signals that wait until a client has gone.
     deferred: Vec<(Process, i32)>,
     /// What the clients have had. The third INT or TERM makes Docker's give up on its container.
@@ -32,7 +32,7 @@ pub struct Containers {
     next_scan: Option<Moment>,
 }
 
-struct Client {
+struct DockerClient {
     process: Process,
     /// Whether it passes a signal on to its container. Otherwise it ends, and the container does not.
     proxies_signals: bool,
@@ -40,7 +40,7 @@ struct Client {
     wrappers: Vec<Pid>,
 }
 
-impl Client {
+impl DockerClient {
     fn find(pid: Pid) -> Option<Self> {
         let name = sys::process_name(pid)?;
         if !["docker", "docker-compose"].contains(&name.as_str()) {
@@ -83,7 +83,7 @@ impl Containers {
         let mut pids: HashSet<Pid> = list().into_iter().collect();
         let known = self.clients.iter().map(|client| client.process);
         pids.extend(known.filter(|it| it.is_running()).map(|it| it.pid));
-        self.clients = pids.into_iter().filter_map(Client::find).collect();
+        self.clients = pids.into_iter().filter_map(DockerClient::find).collect();
         self.next_scan = Some(Moment::after(10 * Moment::now().since(began)));
         self.send_deferred();
     }
@@ -168,7 +168,7 @@ impl Containers {
         }
     }
 
-    fn client(&self, pid: Pid) -> Option<&Client> {
+    fn client(&self, pid: Pid) -> Option<&DockerClient> {
         self.clients.iter().find(|client| client.process.pid == pid)
     }
 
