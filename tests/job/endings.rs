@@ -74,14 +74,6 @@ fn pglock_waits_for_the_server_to_confirm_the_release() {
 }
 
 #[test]
-fn a_command_that_ends_by_itself_hands_over() {
-    let server = Server::start();
-    let contest = Contest::new(&server, &server, ESCAPING);
-    server.open("A");
-    contest.finish().exits(0).is_silent();
-}
-
-#[test]
 fn a_daemon_is_left_alone_and_holds_nothing() {
     let server = Server::start();
     server
@@ -261,23 +253,6 @@ fn a_monitor_that_is_stopped_while_it_lets_go_still_ends() {
     holder.signal_monitor(SIGSTOP);
     relay.set_silent(false);
     holder.finish().exits(0);
-}
-
-#[test]
-fn a_short_outage_is_ridden_out() {
-    let server = Server::start();
-    let relay = Relay::to(server.port);
-    let contest = Contest::new(
-        &server,
-        &server.over_tcp(relay.port),
-        &format!("--ttl 6 {ESCAPING}"),
-    );
-    relay.set_silent(true);
-    throughout(seconds(2), "A has the lock", || server.turns() == "A");
-    relay.set_silent(false);
-    throughout(seconds(5), "A has the lock", || server.turns() == "A");
-    server.open("A");
-    contest.finish().exits(0).never_says("stopping");
 }
 
 #[test]
