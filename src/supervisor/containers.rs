@@ -36,7 +36,7 @@ struct DockerClient {
     process: Process,
     /// Whether it passes a signal on to its container. Otherwise it ends, and the container does not.
     proxies_signals: bool,
-    /// Its ancestors that would pass a signal on to it: make, and programs such as timeout(1).
+    /// Its ancestors that could end it by passing a signal on, such as timeout(1).
     wrappers: Vec<Pid>,
 }
 
@@ -48,14 +48,18 @@ impl DockerClient {
         }
         let arguments = sys::arguments(pid)?;
         let (options, command) = split_at_command(&arguments)?;
+        let proxies_signals = proxies_signals(&name, options, command);
         let is_wrapper = |&ancestor: &Pid| {
-            sys::arguments(ancestor).is_some_and(|theirs| theirs.ends_with(command))
-                || sys::process_name(ancestor).is_some_and(|name| name == "make")
+            // make passes on a single TERM, and without it would go on to its next command.
+            let is_make = sys::process_name(ancestor).is_some_and(|name| name == "make");
+            let is_given_command =
+                sys::arguments(ancestor).is_some_and(|theirs| theirs.ends_with(command));
+            is_given_command || (is_make && !proxies_signals)
         };
         let ancestors = ancestry(pid).skip(1).map(|process| process.pid);
         Some(Self {
             process: sys::process(pid)?,
-            proxies_signals: proxies_signals(&name, options, command),
+            proxies_signals,
             wrappers: ancestors.filter(is_wrapper).collect(),
         })
     }

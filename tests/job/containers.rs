@@ -57,6 +57,21 @@ fn no_request_to_stop_frees_the_lock_under_a_container() {
 }
 
 #[test]
+#[ignore = "needs make"]
+fn make_neither_ends_the_client_nor_goes_on() {
+    let server = Server::start();
+    // Under `exec`, make gets its signal only after the client has gone.
+    for recipe in ["docker run A", "docker exec A\n\tsleep 100"] {
+        let shell = server.in_subdirectory();
+        shell.write("Makefile", &format!("all:\n\t{recipe}\n\techo >next\n"));
+        let holder = shell.start("pglock --kill-after .3 --signal TERM 1 make");
+        shell.await_file("A.in");
+        holder.signal(SIGTERM);
+        keeps_the_lock(&shell, &holder, 1);
+    }
+}
+
+#[test]
 fn a_client_gets_each_signal_once() {
     let server = Server::start();
     let holder = server.start("pglock --kill-after .3 1 docker run A");
