@@ -73,6 +73,8 @@ impl World {
         };
         // Shared holders with an exclusive waiter blocked behind them seldom come about by chance.
         let has_blocked_writer = self.kind == ShortOutage && !mix.two_keys && self.one_in(4);
+        // Nor do several shared winners that wait out one exclusive run.
+        let has_one_writer = self.kind == Record && self.one_in(3);
         let count = self.random.usize(2..=4);
         for who in 0..count {
             let arrival = self.any_time(last_arrival);
@@ -80,6 +82,13 @@ impl World {
             if has_blocked_writer {
                 options.server_queue = who == count - 1;
                 options.sharing = if options.server_queue {
+                    Sharing::Exclusive
+                } else {
+                    Sharing::Shared
+                };
+            }
+            if has_one_writer {
+                options.sharing = if who == 0 {
                     Sharing::Exclusive
                 } else {
                     Sharing::Shared
@@ -345,7 +354,12 @@ impl World {
     }
 
     fn revoke_and_cut_off(&mut self, time: Duration, who: usize) {
-        let span = OUTAGE / 2 + self.any_time(4000);
+        // The longer silence ends when the next job has started, and our SQL is still looked for.
+        let span = if self.one_in(2) {
+            OUTAGE / 2 + self.any_time(4000)
+        } else {
+            2 * OUTAGE + self.any_time(2500)
+        };
         self.schedule(time, Happening::Strike(Fault::Silence(who, span)));
         self.schedule(time, Happening::Strike(Fault::Terminate(who)));
     }
