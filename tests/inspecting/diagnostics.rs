@@ -124,7 +124,8 @@ fn a_full_lock_table_stops_no_job() {
     throughout(seconds(3), "silence", || {
         holders.iter().all(|holder| holder.stderr().is_empty())
     });
-    drop(greedy);
+    // Nobody can log in until the table has room again.
+    greedy.batch_execute("DISCARD ALL").unwrap();
     server.await_sql("SELECT count(*) FROM pg_locks WHERE classid = 9", 0);
     assert_undisturbed(&server, &mut observer, holders);
 }

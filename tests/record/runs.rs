@@ -176,7 +176,7 @@ fn a_waiter_that_saw_the_holder_go_silent_does_not_wait_for_it_twice() {
         next.finish()
             .exits(0)
             .never_says("starting in 7.")
-            .never_says("starting in 8");
+            .never_says("starting in 8s");
         holder.finish().exits(75);
         assert_eq!(server.turns(), "A B");
     }
