@@ -7,17 +7,14 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
-use std::time::Duration;
 
 use libc::{SIGINT, SIGKILL, SIGTERM};
 use nix::unistd::Pid;
 
+use super::machine::CONTAINER_POLL;
 use crate::job::tree::ancestry;
 use crate::sys::{self, Pipe, Process};
 use crate::time::Moment;
-
-/// How often to look whether a client has gone. It need not be our child.
-const POLL: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Containers {
@@ -103,7 +100,7 @@ impl Containers {
     /// When to scan again.
     pub fn due(&self) -> Option<Moment> {
         let next_scan = self.next_scan.filter(|_| self.exist())?;
-        Some(next_scan.max(Moment::after(POLL)))
+        Some(next_scan.max(Moment::after(CONTAINER_POLL)))
     }
 
     /// Passes a signal on to the command. If that has to wait, the containers get it meanwhile.

@@ -7,8 +7,9 @@ use crate::notice::Notice;
 use crate::outcome::LossReason;
 use crate::time::Moment;
 
-/// By how much KILL is put off at a time.
-pub(super) const CONTAINER_POLL: Duration = Duration::from_millis(100);
+/// How often to look whether a client has gone, which need not be our child. KILL is put off by as
+/// much at a time.
+pub const CONTAINER_POLL: Duration = Duration::from_millis(100);
 
 impl Machine {
     pub(super) fn on_containers(&mut self, now: Moment, any: bool) {

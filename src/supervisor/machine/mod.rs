@@ -19,6 +19,7 @@ mod state;
 
 use crate::outcome::{LossReason, Outcome};
 use crate::time::Moment;
+pub use containers::CONTAINER_POLL;
 pub use events::{Action, Event, Policy, WorkKind};
 pub use state::Machine;
 
