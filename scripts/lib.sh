@@ -38,6 +38,12 @@ need() {
   command -v "$1" >/dev/null || install_package "${2:-$1}" "${@:3}"
 }
 
+# Sets $mirror and $release to this machine's Debian mirror and release.
+# shellcheck disable=SC2016,SC2034
+find_debian() {
+  read -r mirror release < <(apt-get indextargets --format '$(REPO_URI) $(CODENAME)' 'Label: Debian')
+}
+
 debian_arch() {
   if [[ $1 == x86_64 ]]; then echo amd64; else echo arm64; fi
 }

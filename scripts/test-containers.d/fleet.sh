@@ -20,8 +20,7 @@ remove_everything() {
 # debian_image NAME PACKAGES: this machine's release, from its mirror.
 debian_image() {
   local mirror release
-  # shellcheck disable=SC2016
-  read -r mirror release < <(apt-get indextargets --format '$(REPO_URI) $(CODENAME)' 'Label: Debian')
+  find_debian
   mmdebstrap --quiet --variant=apt --aptopt="$(apt-config dump Acquire)" --include="$2" \
     "$release" - "deb $mirror $release main" | docker import --change "LABEL $run=" - "$run-$1" >/dev/null
 }
