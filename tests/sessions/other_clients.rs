@@ -8,6 +8,20 @@ const BYSTANDER: &str = "SELECT pg_sleep(600) AS bystander";
 const STUBBORN: &str = "DO $$ BEGIN LOOP BEGIN PERFORM pg_sleep(600); \
     EXCEPTION WHEN query_canceled THEN END; END LOOP; END $$; SELECT 1 AS job";
 
+/// Lets the job and a bystander log in, and begin their statements at the same moment. `start` is the
+/// session whose table lock holds both back.
+fn start_together(server: &Server, start: postgres::Client) {
+    server.await_sql(
+        "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'psql'",
+        2,
+    );
+    server.open("go");
+    server.await_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", 2);
+    drop(start);
+    server.await_sql(WORKING, 1);
+    server.await_sql(STANDING_BY, 1);
+}
+
 #[test]
 #[ignore = "needs Pgpool-II"]
 fn no_termination_makes_pgpool_fail_over() {
@@ -152,15 +166,7 @@ fn a_client_of_pglocks_role_that_starts_with_another_roles_job_is_left_alone() {
     let holder = shell.start(&format!("{HIDDEN} pglock -U odd 1 {}", psql(WORK)));
     server.await_file("go.in");
     let _bystander = shell.with("PGUSER", "odd").start(&psql(BYSTANDER));
-    server.await_sql(
-        "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'psql'",
-        2,
-    );
-    server.open("go");
-    server.await_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", 2);
-    drop(start);
-    server.await_sql(WORKING, 1);
-    server.await_sql(STANDING_BY, 1);
+    start_together(&server, start);
     let backend = server.sql(&WORKING.replace("count(*)", "pid"));
 
     holder.signal_monitor(SIGTERM);
@@ -219,15 +225,7 @@ fn a_statement_that_starts_with_the_jobs_and_has_lost_its_own_client_is_left_alo
         ));
         server.await_file("go.in");
         let bystander = shell.start(&psql("odd", BYSTANDER));
-        server.await_sql(
-            "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'psql'",
-            2,
-        );
-        server.open("go");
-        server.await_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", 2);
-        drop(start);
-        server.await_sql(WORKING, 1);
-        server.await_sql(STANDING_BY, 1);
+        start_together(&server, start);
         bystander.signal(SIGKILL);
 
         holder.signal_monitor(SIGTERM);
