@@ -170,7 +170,8 @@ fn a_client_of_pglocks_role_that_starts_with_another_roles_job_is_left_alone() {
     let backend = server.sql(&WORKING.replace("count(*)", "pid"));
 
     holder.signal_monitor(SIGTERM);
-    holder.await_stderr("keeping the lock");
+    // On a busy machine, a line about the open connection comes first.
+    holder.await_stderr("keeping the lock until it ends");
     assert!(holder.stderr().contains(&backend));
     assert_eq!(server.sql(STANDING_BY), "1");
 }
