@@ -110,13 +110,21 @@ fn a_script_gets_its_grace_after_the_container() {
 #[test]
 fn a_script_that_outlasts_a_signal_gets_all_of_the_output() {
     let server = Server::start();
-    server.write("job", "trap : TERM; output=$(docker exec A); echo \"$output\" | head -1; echo \"$output\" | tail -1");
+    server.write(
+        "job",
+        "trap : TERM; output=$(docker exec A); echo \"$output\"",
+    );
     let holder = server.start("pglock --kill-after .3 1 sh job");
     server.await_file("A.in");
     holder.signal(SIGTERM);
     holder.await_stderr(WAITS);
     server.open("A");
-    assert_eq!(holder.finish().exits(0).stdout, "output\nend\n");
+    let output = holder.finish().exits(0).stdout;
+    let numbered: String = (1..output.lines().count())
+        .map(|n| format!("{n}\n"))
+        .collect();
+    assert!(output.starts_with("1\n"));
+    assert_eq!(output, numbered + "end\n");
 }
 
 #[test]
