@@ -1,19 +1,16 @@
 //! A job's Docker clients, such as `docker run`.
 //!
 //! A container descends from Docker's daemon, so only its client shows that it still runs. pglock
-//! must not end that client: by a signal, by a program that passes a signal on, or by ending the
-//! reader of its output.
+//! must not end that client, by a signal or by a program that passes a signal on.
 
-use std::collections::{HashMap, HashSet};
-use std::fs::File;
-use std::io;
+use std::collections::HashSet;
 
 use libc::{SIGINT, SIGKILL, SIGTERM};
 use nix::unistd::Pid;
 
 use super::machine::CONTAINER_POLL;
 use crate::job::tree::ancestry;
-use crate::sys::{self, Pipe, Process};
+use crate::sys::{self, Process};
 use crate::time::Moment;
 
 #[derive(Default)]
@@ -23,8 +20,6 @@ pub struct Containers {
     deferred: Vec<(Process, i32)>,
     /// What the clients have had. The third INT or TERM makes Docker's give up on its container.
     sent: Vec<(Process, i32)>,
-    /// Our own reading ends of the clients' output, by inode.
-    outputs: HashMap<u64, File>,
     /// When the job may next be scanned, which takes at most a tenth of our time.
     next_scan: Option<Moment>,
 }
@@ -104,9 +99,7 @@ impl Containers {
     }
 
     /// Passes a signal on to the command. If that has to wait, the containers get it meanwhile.
-    /// `job` has all of the job's processes.
-    pub fn ask_to_end(&mut self, job: &[Pid], command: Pid, signal: i32) {
-        self.open_outputs(job);
+    pub fn ask_to_end(&mut self, command: Pid, signal: i32) {
         self.deferred.push((Process::find(command), signal));
         if !self.may_signal(command, signal) {
             let proxies = self.clients.iter().filter(|it| it.proxies_signals);
@@ -116,38 +109,11 @@ impl Containers {
         self.send_deferred();
     }
 
-    /// Sends each process its signal. The clients' output is discarded from now on, so that they
-    /// neither block nor fail on it.
+    /// Sends each process its signal.
     pub fn stop(&mut self, job: &[Pid], signal_for: impl Fn(Pid) -> i32) {
-        self.open_outputs(job);
-        for (_, mut output) in self.outputs.drain() {
-            let _ = sys::spawn_thread("discard", move || {
-                let _ = io::copy(&mut output, &mut io::sink());
-            });
-        }
         let signals = job.iter().map(|&pid| (Process::find(pid), signal_for(pid)));
         self.deferred.extend(signals);
         self.send_deferred();
-    }
-
-    /// Opens the pipes that lead from a client to another process of the job.
-    fn open_outputs(&mut self, job: &[Pid]) {
-        let inodes_read = |pid: Pid| {
-            let read = sys::pipes(pid).into_iter().filter(|pipe| pipe.is_read);
-            read.map(|pipe| pipe.inode)
-        };
-        let read_by_job: HashSet<u64> = job.iter().copied().flat_map(inodes_read).collect();
-        for client in &self.clients {
-            let read_by_client: Vec<u64> = inodes_read(client.process.pid).collect();
-            for Pipe { inode, path, .. } in sys::pipes(client.process.pid) {
-                if read_by_job.contains(&inode)
-                    && !read_by_client.contains(&inode)
-                    && let Ok(output) = File::open(path)
-                {
-                    self.outputs.insert(inode, output);
-                }
-            }
-        }
     }
 
     fn send_deferred(&mut self) {

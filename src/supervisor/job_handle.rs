@@ -321,7 +321,7 @@ impl<'a> JobHandle<'a> {
             Processes::Command(job) if self.containers.exist() => {
                 if let Some(command) = job.command() {
                     let signal = stop_signal.in_place_of(signal, command);
-                    self.containers.ask_to_end(&pids, command, signal);
+                    self.containers.ask_to_end(command, signal);
                 }
             }
             _ => self.forward(signal, stop_signal),

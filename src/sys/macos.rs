@@ -16,7 +16,7 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, getsockopt, 
 use nix::time::ClockId;
 use nix::unistd::{Pid, getpgrp, tcgetpgrp};
 
-use super::types::{Datagram, Peer, Pipe, Process, TcpInfo, TcpSocket, UnixSocket};
+use super::types::{Datagram, Peer, Process, TcpInfo, TcpSocket, UnixSocket};
 
 /// On macOS this is the clock that counts sleep.
 pub const CLOCK: ClockId = ClockId::CLOCK_MONOTONIC;
@@ -207,10 +207,6 @@ pub fn thread_names(_pid: Pid) -> Vec<String> {
 
 pub fn process_sockets(_pid: Pid) -> Option<Vec<u64>> {
     None
-}
-
-pub fn pipes(_pid: Pid) -> Vec<Pipe> {
-    Vec::new()
 }
 
 pub fn shares_our_network(_pid: Pid) -> bool {

@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::unistd::Pid;
@@ -70,12 +69,4 @@ pub struct UnixSocket {
     /// Zero until the connection has been accepted, and once the other end has closed it.
     pub peer_inode: u64,
     pub name: Vec<u8>,
-}
-
-/// One end of a pipe, as a process has it open.
-pub struct Pipe {
-    pub inode: u64,
-    pub is_read: bool,
-    /// Where the same pipe can be opened.
-    pub path: PathBuf,
 }

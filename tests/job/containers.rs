@@ -6,17 +6,12 @@ use crate::support::*;
 const WAITS: &str = "keeping 1 in";
 
 /// Each has a client, and must never get as far as `next`.
-const JOBS: [&str; 10] = [
+const JOBS: [&str; 5] = [
     "docker run A",
     "docker exec A",
     "sh -c 'docker run A; echo >next'",
     "sh -c 'docker exec A; echo >next'",
-    "bash -c 'docker run A | cat; echo >next'",
-    "bash -c 'output=$(docker run A | cat); echo >next'",
-    "bash -c 'output=$(docker exec A); echo >next'",
-    "sh -c 'docker run A | sleep 100'",
     "timeout 100 docker exec A",
-    "perl -e 'open $f, q(docker run A |); 1 while <$f>; open $f, q(>next)'",
 ];
 
 /// The client lives and the lock is held, until the container ends.
@@ -124,6 +119,25 @@ fn a_script_that_outlasts_a_signal_gets_all_of_the_output() {
         .map(|n| format!("{n}\n"))
         .collect();
     assert!(output.starts_with("1\n"));
+    assert_eq!(output, numbered + "end\n");
+}
+
+#[test]
+fn a_stop_leaves_no_hole_in_what_a_client_writes_to_a_pipe() {
+    let server = Server::start();
+    server.write("job", "trap '' TERM; docker exec A | cat >out");
+    let holder = server.start("pglock --max-runtime .5 --kill-after 30 1 sh job");
+    holder.await_stderr("--max-runtime");
+    let count = server.read("out").lines().count();
+    until("more output", || {
+        server.read("out").lines().count() > count + 50
+    });
+    server.open("A");
+    holder.finish().exits(124);
+    let output = server.read("out");
+    let numbered: String = (1..output.lines().count())
+        .map(|n| format!("{n}\n"))
+        .collect();
     assert_eq!(output, numbered + "end\n");
 }
 

@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 use procfs::FromRead;
 use procfs::process::{FDTarget, Stat};
 
-use crate::sys::types::{Pipe, Process};
+use crate::sys::types::Process;
 
 /// A file under /proc/PID. The /proc of another pid namespace describes other processes.
 pub fn process_file(pid: Pid, name: &str) -> Option<PathBuf> {
@@ -118,28 +118,6 @@ pub fn process_sockets(pid: Pid) -> Option<Vec<u64>> {
         }
     }
     Some(inodes)
-}
-
-/// The pipes that the process has open. There are none if we may not see them.
-pub fn pipes(pid: Pid) -> Vec<Pipe> {
-    let Some(directory) = process_file(pid, "fd") else {
-        return Vec::new();
-    };
-    let pipe = |fd: i32| {
-        let path = directory.join(fd.to_string());
-        let Ok(FDTarget::Pipe(inode)) = path.read_link().ok()?.to_string_lossy().parse() else {
-            return None;
-        };
-        // The link's permissions show how the file was opened.
-        let is_read = path.symlink_metadata().ok()?.mode() & libc::S_IRUSR != 0;
-        Some(Pipe {
-            inode,
-            is_read,
-            path,
-        })
-    };
-    let descriptors = numbers_in(directory.clone()).unwrap_or_default();
-    descriptors.into_iter().filter_map(pipe).collect()
 }
 
 pub fn shares_our_network(pid: Pid) -> bool {
