@@ -1,15 +1,16 @@
 //! Starting, signalling and stopping processes. Nothing here talks to PostgreSQL.
 //!
-//! Start at `process`, which has the command and its descendants.
+//! Start at `command`, which has the command and its descendants.
 
+pub mod command;
+pub mod command_line;
 pub mod dead_man_switch;
 pub mod missing;
 pub mod monitor_name;
-pub mod pause;
 mod pause_flag;
-pub mod process;
 pub mod signals;
 pub mod spared;
+pub mod stopped;
 pub mod tree;
 
 pub const NO_UNIX_SOCKET: &str = "cannot make a Unix socket; in a sandbox, as with RestrictAddressFamilies, pglock needs AF_UNIX";

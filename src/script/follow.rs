@@ -12,10 +12,10 @@ use nix::sys::signal::kill;
 use nix::sys::stat::{SFlag, fstat};
 use nix::unistd::{Pid, dup2_stderr, getpgid, getsid};
 
-use super::command_line::{Input, program_name, shell_input, wraps};
 use super::tree::ScriptTree;
-use crate::job::pause::Stopped;
+use crate::job::command_line::{Input, program_name, shell_input, wraps};
 use crate::job::spared::Spared;
+use crate::job::stopped::Stopped;
 use crate::job::tree::{self, Children};
 use crate::sessions::sockets::reader::Root;
 use crate::sys::{self, Process};

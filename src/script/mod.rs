@@ -2,7 +2,6 @@
 //!
 //! Start at `follow`.
 
-pub mod command_line;
 pub mod follow;
 pub mod tree;
 pub mod tunnel;

@@ -30,7 +30,7 @@ pub use plan::{CommandLine, Plan, Work};
 /// Forks the monitor, and returns in the parent with the status to end with.
 pub fn run(plan: &Plan, single_threaded: SingleThreaded) -> Result<ExitStatus> {
     let inherited = Inherited::block().context("cannot block signals")?;
-    let unrelated = job::process::inherited_children();
+    let unrelated = job::command::inherited_children();
     let switch = DeadManSwitch::new().context(job::NO_UNIX_SOCKET)?;
     let (to_monitor, to_parent) = channel::pair().context(job::NO_UNIX_SOCKET)?;
     sys::become_subreaper().context(job::NO_SUBREAPER)?;

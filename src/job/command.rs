@@ -11,9 +11,9 @@ use nix::sys::signal::killpg;
 use nix::unistd::{Pid, getpgid, getpgrp};
 
 use super::dead_man_switch::DeadManSwitch;
-use super::pause::Stopped;
 use super::signals::{Inherited, has_terminal};
 use super::spared::Spared;
+use super::stopped::Stopped;
 use super::tree::{self, Children, StopSignal, Tree};
 use crate::sys::{self, Launch, Process, Reaped, Variable};
 use crate::time::Moment;
