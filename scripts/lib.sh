@@ -87,8 +87,8 @@ need_repack() {
   install_package "postgresql-${BASH_REMATCH[0]}-repack" pg_repack pg_repack
 }
 
-# The commit of the last release, 0.4.0, which the version tests run against.
-last_release=debec16
+# The commit of the last release, 0.5.0, which the version tests run against.
+last_release=01fe5c5
 
 # Whether git has the last release. A tarball or a shallow clone does not.
 has_release() {
