@@ -17,6 +17,17 @@ pub enum Doubt {
     Revoked,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KillReason {
+    /// `--kill-after` is up.
+    Grace,
+    Lease,
+    Taken,
+    SecondSignal,
+    /// `--signal KILL`.
+    StopSignal,
+}
+
 #[derive(Clone, Debug)]
 pub enum Notice {
     // Connecting.
@@ -69,21 +80,20 @@ pub enum Notice {
     SignalHeld {
         signal: i32,
     },
-    KillingPausedJob {
-        signal: i32,
-    },
     Lost {
         reason: LossReason,
         is_paused: bool,
     },
     /// The job has been stopped, and no server has answered since the lock's connection ended.
-    ServerStillDown,
+    ServerStillDown {
+        may_be_by_job: bool,
+    },
     LostWhileStopping(LossReason),
     LostAfterJob(LossReason),
     /// After a loss, another client got the lock before we could take it back.
     TakenBy(Option<Box<Entry>>),
-    /// After a loss, the lock's database turned out to be gone.
-    DatabaseDropped,
+    /// After a loss, the lock's database refused us with this error.
+    DatabaseClosed(String),
     GivingUpHold {
         signal: i32,
     },
@@ -91,11 +101,14 @@ pub enum Notice {
     StillRunning {
         signal: i32,
     },
+    Killed(KillReason),
     SurvivesKill,
     WaitingForContainer,
     ContainerNotPaused,
-    /// Its client got KILL, since the lock cannot be kept.
+    /// The lock cannot be kept for it, or the user has ended the wait.
     ContainerLeftRunning,
+    /// Its client has ended, and nothing else shows whether it runs.
+    ContainerNotFollowed,
     JobStopped,
 
     // After the job.

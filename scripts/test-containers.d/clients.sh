@@ -17,6 +17,9 @@ around() {
   case $1 in
     run) command=(docker run "${container[@]}" work A) ;;
     script) command=(sh -c 'echo "$(docker run "$@" | cat)"; echo second >>log' sh "${container[@]}" work A) ;;
+    timeout) command=(timeout 100 docker run --sig-proxy=false "${container[@]}" work A) ;;
+    pipe) command=(sh -c 'docker run "$@" | gzip >/dev/null' sh "${container[@]}" sh -c 'yes & work A') ;;
+    retry) command=(sh -c 'until docker "$@"; do echo second >>"$0"; done' "$dir/log" run "${container[@]}" work A) ;;
     start)
       docker create "${container[@]}" work A >/dev/null
       command=(docker start -a "$name")
@@ -49,4 +52,19 @@ around() {
 for signal in TERM KILL; do
   in_parallel "around run $signal" "around script $signal" "around start $signal" "around exec $signal" \
     "around compose $signal"
+  in_parallel "around timeout $signal" "around pipe $signal" "around retry $signal"
 done
+
+# The recipe in the manual needs no watching, so it has to work under a seccomp filter too.
+scenario trap
+sed -n '/^trap .docker stop/,/^wait/p' "$root/docs/recipes.md" |
+  sed "s|image job|--label $run --user 1234 --network none -v $dir:/job -w /job $run-host work A|" >"$dir/recipe"
+(cd "$dir" && name=$run-$key-A PGPASSWORD=$password exec "$root/tests/support/jobs/refuse.py" AF_NETLINK \
+  pglock -h 127.0.0.1 -p "$(published_port 127.0.0.1)" -U postgres "$key" -- sh recipe 2>stderr) &
+holder=$!
+await test -s "$dir/log"
+queue
+kill "$holder"
+wait "$holder" || true
+no_overlap
+passed

@@ -23,6 +23,7 @@ use super::rows::{Answer, Row};
 use super::settings::user_name;
 use super::socket::{self, Address, Finder};
 use super::tls_stream::{Connector, Handshake};
+use crate::job::programs::Program;
 use crate::sys;
 use crate::time::Moment;
 
@@ -164,8 +165,7 @@ impl Connection {
 
     /// Whether PostgreSQL itself, and no pooler, is seen to be at the other end of a Unix socket.
     pub fn leads_to_postgres(&self) -> bool {
-        let is_postgres =
-            |peer: sys::Peer| sys::process_name(peer.pid).is_some_and(|name| name == "postgres");
+        let is_postgres = |peer: sys::Peer| Program::of(peer.pid) == Program::Postgres;
         matches!(self.endpoint.address, Address::Unix(_))
             && sys::peer(self.socket.copy.as_fd()).is_ok_and(is_postgres)
     }

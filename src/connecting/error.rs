@@ -75,6 +75,19 @@ impl DbError {
         self.is_rejection && self.is(&SqlState::QUERY_CANCELED)
     }
 
+    /// Whether a login was refused because its database has been dropped or closed.
+    pub fn is_about_the_database(&self) -> bool {
+        let has_code = |codes: &[SqlState]| codes.iter().any(|code| self.is(code));
+        // These also stand for a full server, and for anything that a pooler refuses.
+        let is_vague = has_code(&[SqlState::TOO_MANY_CONNECTIONS, SqlState::PROTOCOL_VIOLATION]);
+        let is_plain = has_code(&[
+            SqlState::INVALID_CATALOG_NAME,
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            SqlState::INSUFFICIENT_PRIVILEGE,
+        ]);
+        !self.is_rejection && (is_plain || (is_vague && self.text.contains("database \"")))
+    }
+
     /// The same error in other words.
     pub fn reworded(&self, text: impl Display) -> Self {
         Self {

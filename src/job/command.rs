@@ -1,20 +1,16 @@
 //! The command and its descendants, all of which stay under the subreaper.
 
-use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::process::ExitStatus;
 
-use libc::{SIGKILL, SIGSTOP};
 use nix::sys::signal::killpg;
-use nix::unistd::{Pid, getpgid, getpgrp};
+use nix::unistd::{Pid, getpgrp};
 
 use super::dead_man_switch::DeadManSwitch;
 use super::signals::{Inherited, has_terminal};
 use super::spared::Spared;
-use super::stopped::Stopped;
-use super::tree::{self, Children, StopSignal, Tree};
+use super::tree::{self, Children};
 use crate::sys::{self, Launch, Process, Reaped, Variable};
 use crate::time::Moment;
 
@@ -70,24 +66,18 @@ pub fn inherited_children() -> Unrelated {
     }
 }
 
-pub struct CommandTree {
+pub struct Command {
     /// Until it is reaped, its pid can go to nobody else.
-    command: Option<Pid>,
+    pub pid: Option<Pid>,
+    /// How it ended, once [`Self::reap`] has seen that.
+    pub status: Option<ExitStatus>,
     group: Option<Pid>,
     unrelated: Unrelated,
-    pub spared: Spared,
-    status: Option<ExitStatus>,
-    /// Every process, as of the last freeze.
-    frozen: Vec<Pid>,
-    /// The processes that were last seen outside the group.
-    outsiders: Vec<Process>,
-    /// Given up whenever /proc has to be read, so that it always can be.
-    spare_descriptor: Vec<OwnedFd>,
     /// Where the search for children that /proc does not show goes on.
     next_pid: i32,
 }
 
-impl CommandTree {
+impl Command {
     pub fn spawn(
         argv: &[OsString],
         variables: Vec<(&'static str, Variable)>,
@@ -118,54 +108,18 @@ impl CommandTree {
         Self::new(command, group, unrelated)
     }
 
-    fn new(command: Option<Pid>, group: Option<Pid>, unrelated: Unrelated) -> Self {
-        let spare_descriptor = sys::reserve_descriptors(1).unwrap_or_default();
-        let next_pid = command.unwrap_or_else(Pid::this).as_raw();
-        let (frozen, outsiders) = Default::default();
+    fn new(pid: Option<Pid>, group: Option<Pid>, unrelated: Unrelated) -> Self {
         Self {
-            command,
+            pid,
+            status: None,
             group,
             unrelated,
-            spared: Spared::default(),
-            status: None,
-            frozen,
-            outsiders,
-            spare_descriptor,
-            next_pid,
+            next_pid: pid.unwrap_or_else(Pid::this).as_raw(),
         }
-    }
-
-    /// How the command ended, once, after [`Tree::is_empty`] has reaped it.
-    pub fn take_status(&mut self) -> Option<ExitStatus> {
-        self.status.take()
-    }
-
-    /// Passes a signal to the command alone.
-    pub fn forward(&self, signal: i32, stop_signal: StopSignal) {
-        if let Some(command) = self.command {
-            sys::kill(command, stop_signal.in_place_of(signal, command));
-        }
-    }
-
-    pub fn command(&self) -> Option<Pid> {
-        self.command
-    }
-
-    pub fn pause(&mut self, stopped: &mut Stopped, until: Option<Moment>) {
-        self.spare_descriptor.clear();
-        let children = Children::without(self.spared);
-        let roots = self.roots(&children);
-        stopped.stop_tree(&roots, self.spared, None, until);
-        if !children.can_be_listed()
-            && let Some(group) = self.live_group()
-        {
-            stopped.stop_group(group);
-        }
-        self.spare_descriptor = sys::reserve_descriptors(1).unwrap_or_default();
     }
 
     /// Our children that are part of the job.
-    fn roots(&mut self, children: &Children) -> Vec<Pid> {
+    pub fn roots(&mut self, children: &Children<'_>) -> Vec<Pid> {
         let mut roots = children.of(Pid::this());
         if sys::HAS_SUBREAPER && !self.unrelated.exist && sys::children(Pid::this()).is_none() {
             roots.extend(self.search_for_children());
@@ -176,26 +130,21 @@ impl CommandTree {
                 .iter()
                 .any(|it| it.pid == pid && it.is(Process::find(pid)))
         });
-        let mut seen = HashSet::new();
-        self.command
-            .into_iter()
-            .chain(roots)
-            .filter(|&pid| seen.insert(pid))
-            .collect()
+        self.pid.into_iter().chain(roots).collect()
     }
 
     /// Whether none of the children that we have is part of the job.
-    fn has_only_other_children(&mut self) -> bool {
-        if self.command.is_some() || !(self.unrelated.exist || self.spared.server.is_some()) {
+    fn has_only_other_children(&mut self, spared: &Spared) -> bool {
+        if self.pid.is_some() || !(self.unrelated.exist || spared.server.is_some()) {
             return false;
         }
         if self.unrelated.exist {
-            let roots = self.roots(&Children::without(self.spared));
-            return roots.is_empty() && self.live_group().is_none();
+            let roots = self.roots(&Children::without(spared));
+            return roots.is_empty() && self.live_group(spared).is_none();
         }
         // A list that could not be read is empty.
         let children = Children::new().of(Pid::this());
-        !children.is_empty() && children.iter().all(|&child| self.spared.includes(child))
+        !children.is_empty() && children.iter().all(|&child| spared.includes(child))
     }
 
     /// With no /proc, the kernel still says whether a pid is our child. The search starts where the
@@ -212,94 +161,23 @@ impl CommandTree {
 
     /// The group, if it may be signalled as a whole. The number of one that has emptied can go to
     /// somebody else.
-    fn live_group(&self) -> Option<Pid> {
+    pub fn live_group(&self, spared: &Spared) -> Option<Pid> {
         let group = self.group?;
         let is_live = !sys::HAS_SUBREAPER || sys::has_child_in_group(group);
-        (is_live && !self.spared.has_member_in(group)).then_some(group)
+        (is_live && !spared.has_member_in(group)).then_some(group)
     }
 
-    /// Sends STOP or KILL, and returns the processes that it found. The group comes first: the
-    /// kernel signals it in one call, and with no race against fork.
-    fn signal(&mut self, signal: i32, until: Option<Moment>) -> Vec<Pid> {
-        let group = self.live_group();
-        if let Some(group) = &group {
-            sys::kill(Pid::from_raw(-group.as_raw()), signal);
-        }
-        self.spare_descriptor.clear();
-        for outsider in std::mem::take(&mut self.outsiders) {
-            if !tree::is_late(until) && sys::process(outsider.pid).is_some_and(|it| it.is(outsider))
-            {
-                sys::kill(outsider.pid, signal);
-            }
-        }
-
-        let children = Children::without(self.spared);
-        let (roots, mut found) = (self.roots(&children), Vec::new());
-        let mut visit = |pid| {
-            found.push(pid);
-            if !is_in(pid, group) {
-                sys::kill(pid, signal);
-                self.outsiders.extend(sys::process(pid));
-            }
-        };
-        for root in roots.iter().copied() {
-            visit(root);
-        }
-        children.walk(&roots, until, visit);
-        self.spare_descriptor = sys::reserve_descriptors(1).unwrap_or_default();
-        found
-    }
-}
-
-fn is_in(pid: Pid, group: Option<Pid>) -> bool {
-    group.is_some_and(|group| getpgid(Some(pid)) == Ok(group))
-}
-
-impl Tree for CommandTree {
-    fn freeze(&mut self, until: Option<Moment>) {
-        self.frozen = self.signal(SIGSTOP, until);
-    }
-
-    fn frozen(&self) -> Vec<Pid> {
-        self.frozen.clone()
-    }
-
-    fn stop(&mut self, signal: StopSignal) {
-        let signals: Vec<(Pid, i32)> = self
-            .frozen
-            .iter()
-            .map(|&pid| (pid, signal.for_process(pid)))
-            .collect();
-        let group = self.live_group();
-        let is_uniform = signals.iter().all(|&(_, each)| each == signal.usual());
-        if is_uniform && let Some(group) = group {
-            sys::kill(Pid::from_raw(-group.as_raw()), signal.usual());
-        }
-        for (pid, signal) in signals {
-            if !(is_uniform && is_in(pid, group)) {
-                sys::kill(pid, signal);
-            }
-        }
-    }
-
-    fn take_frozen(&mut self) -> (Vec<Pid>, Option<Pid>) {
-        (std::mem::take(&mut self.frozen), self.live_group())
-    }
-
-    fn kill(&mut self) {
-        self.signal(SIGKILL, None);
-    }
-
-    /// Every live descendant hangs from one of our children, so having none is the proof.
-    fn is_empty(&mut self, until: Option<Moment>) -> bool {
+    /// Returns whether the job has no process left. Every live descendant hangs from one of our
+    /// children, so having none is the proof.
+    pub fn reap(&mut self, spared: &Spared, until: Option<Moment>) -> bool {
         for reaped in 0.. {
             match sys::reap() {
-                Reaped::Child(pid, status) if Some(pid) == self.command => {
-                    (self.command, self.status) = (None, Some(status));
+                Reaped::Child(pid, status) if Some(pid) == self.pid => {
+                    (self.pid, self.status) = (None, Some(status));
                 }
                 Reaped::Child(..) if reaped >= REAPED_AT_LEAST && tree::is_late(until) => break,
                 Reaped::Child(..) => {}
-                Reaped::AllRunning => return self.has_only_other_children(),
+                Reaped::AllRunning => return self.has_only_other_children(spared),
                 Reaped::NoChildren => {
                     return sys::HAS_SUBREAPER
                         || self.group.is_none_or(|group| killpg(group, None).is_err());

@@ -1,11 +1,34 @@
-//! What the command line of another process tells: whether it is a shell, a script or a wrapper.
+//! What the command line of another process tells: whether it is a shell, a script, a wrapper or a
+//! Docker client.
 
 use std::path::Path;
 
-const SHELLS: [&str; 15] = [
-    "ash", "bash", "csh", "dash", "elvish", "fish", "ksh", "ksh93", "mksh", "nu", "pwsh", "sh",
-    "tcsh", "xonsh", "zsh",
+use super::programs::Program;
+
+/// The options before the command of Docker or Compose that take no value.
+const DOCKER_FLAGS: [&str; 10] = [
+    "-D",
+    "--all-resources",
+    "--compatibility",
+    "--debug",
+    "--dry-run",
+    "--no-ansi",
+    "--skip-hostname-check",
+    "--tls",
+    "--tlsverify",
+    "--verbose",
 ];
+
+/// What a Docker client does with a signal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DockerCommand {
+    /// It passes it on to the container.
+    ProxiesSignals,
+    /// It ends, and the container does not.
+    OnlyAttaches,
+    /// It is `docker compose`, whose child is a client of its own.
+    RunsPlugin,
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Input<'a> {
@@ -19,7 +42,7 @@ pub enum Input<'a> {
 /// Where a shell with this command line gets its commands, or `None` for other programs.
 pub fn shell_input(arguments: &[String]) -> Option<Input<'_>> {
     let (program, options) = arguments.split_first()?;
-    if !SHELLS.contains(&base_name(program).trim_start_matches('-')) {
+    if Program::named(base_name(program).trim_start_matches('-')) != Program::Shell {
         return None;
     }
     let mut input = Input::Stdin;
@@ -65,6 +88,36 @@ pub fn wraps(theirs: &[String], own: &[String]) -> bool {
     matches!(theirs.strip_suffix(arguments), Some([_, .., last]) if base_name(last) == base_name(program))
 }
 
+/// `None` for a command such as `docker logs`, which no work depends on.
+pub fn docker_command(arguments: &[String]) -> Option<DockerCommand> {
+    // Compose 1 is a script, so its interpreter comes first.
+    let is_program = |word: &String| Program::named(base_name(word)) == Program::Docker;
+    let start = arguments.iter().position(is_program)?;
+    let mut words = arguments[start + 1..].iter().map(String::as_str);
+    let mut runs_plugin = false;
+    loop {
+        match words.next()? {
+            "container" => {}
+            "compose" => runs_plugin = !arguments[start].ends_with("compose"),
+            "run" | "up" | "exec" | "start" if runs_plugin => {
+                return Some(DockerCommand::RunsPlugin);
+            }
+            "run" | "up" if !words.any(|word| word == "--sig-proxy=false") => {
+                return Some(DockerCommand::ProxiesSignals);
+            }
+            "run" | "up" | "exec" | "start" => return Some(DockerCommand::OnlyAttaches),
+            option if option.starts_with('-') => {
+                let has_value =
+                    option.contains('=') || (!option.starts_with("--") && option.len() > 2);
+                if !has_value && !DOCKER_FLAGS.contains(&option) {
+                    words.next();
+                }
+            }
+            _ => return None,
+        }
+    }
+}
+
 fn base_name(path: &str) -> &str {
     Path::new(path)
         .file_name()
@@ -91,6 +144,37 @@ mod tests {
                 expected,
                 "{line}"
             );
+        }
+    }
+
+    #[test]
+    fn knows_a_docker_client_by_its_command() {
+        use DockerCommand::{OnlyAttaches, ProxiesSignals, RunsPlugin};
+        for (line, expected) in [
+            ("docker run --rm image exec", Some(ProxiesSignals)),
+            (
+                "docker --context exec -D container run image",
+                Some(ProxiesSignals),
+            ),
+            (
+                "docker-compose compose -fjobs.yml run job",
+                Some(ProxiesSignals),
+            ),
+            (
+                "python3 -s /bin/docker-compose -p logs up",
+                Some(ProxiesSignals),
+            ),
+            ("docker compose --file=jobs.yml run job", Some(RunsPlugin)),
+            ("docker start -a job", Some(OnlyAttaches)),
+            ("docker run --sig-proxy=false image", Some(OnlyAttaches)),
+            ("docker exec app npm run report", Some(OnlyAttaches)),
+            ("docker-compose exec -T app ./report.sh", Some(OnlyAttaches)),
+            ("docker logs -f start", None),
+            ("docker build --target start .", None),
+            ("docker compose -p run logs up", None),
+        ] {
+            let arguments: Vec<String> = line.split(' ').map(str::to_owned).collect();
+            assert_eq!(docker_command(&arguments), expected, "{line}");
         }
     }
 

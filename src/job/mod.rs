@@ -1,13 +1,18 @@
 //! Starting, signalling and stopping processes. Nothing here talks to PostgreSQL.
 //!
-//! Start at `command`, which has the command and its descendants.
+//! Start at `processes`, which finds and signals them, and `programs`, which has the exceptions.
 
+pub mod ancestors;
 pub mod command;
 pub mod command_line;
+pub mod containers;
 pub mod dead_man_switch;
 pub mod missing;
 pub mod monitor_name;
+pub mod pause;
 mod pause_flag;
+pub mod processes;
+pub mod programs;
 pub mod signals;
 pub mod spared;
 pub mod stopped;

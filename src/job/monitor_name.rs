@@ -5,7 +5,7 @@
 
 use std::ffi::CStr;
 
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgid};
 
 use crate::sys;
 
@@ -19,4 +19,9 @@ pub fn take() {
 pub fn is_monitor(pid: Pid) -> bool {
     sys::process_name(pid).is_some_and(|name| name.as_bytes() == PROCESS.to_bytes())
         && sys::thread_names(pid).iter().any(|it| it == WORKER_THREAD)
+}
+
+/// One that has heartbeats to send. It leads a process group from the start of its job.
+pub fn is_holding_monitor(pid: Pid) -> bool {
+    getpgid(Some(pid)) == Ok(pid) && is_monitor(pid)
 }

@@ -1,74 +1,26 @@
-//! Stopping a job's processes and continuing them, so that they cannot tell.
+//! The processes that we have stopped, and continuing them so that they cannot tell.
 //!
 //! A parent such as `runuser` or `bash -m` acts on it when it sees its child stop. So a parent has
 //! stopped before its children get STOP, and they get CONT before it does.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use libc::{SIGCONT, SIGSTOP};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, getpgid};
+use nix::unistd::Pid;
 
-use super::monitor_name::is_monitor;
-use super::pause_flag::{self, PauseFlag};
-use super::spared::Spared;
-use super::tree::{self, Children};
+use super::monitor_name::is_holding_monitor;
+use super::pause_flag;
 use crate::sys::{self, Process};
 use crate::time::Moment;
 
 /// How long a parent gets to stop. One that is waiting for a disk may take longer.
 const STOP_TIMEOUT: Duration = Duration::from_millis(50);
-/// A tree that we may not signal never stands still.
-const MAX_ROUNDS: usize = 20;
-/// `fg` continues a job, and no process can prevent that. So STOP is repeated this often.
-const REPEAT_PERIOD: Duration = Duration::from_millis(20);
-
+/// How often STOP or CONT is repeated.
+pub const REPEAT_PERIOD: Duration = Duration::from_millis(20);
 /// How long a process that has been continued is watched for stopping itself again.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
-
-/// A pause that is in force.
-pub struct Pause {
-    covered: Pid,
-    flag: Option<PauseFlag>,
-    repeated_at: Moment,
-    /// How long the last round of STOP took. A big job gets them less often.
-    cost: Duration,
-}
-
-impl Pause {
-    /// `covered` is the process whose descendants are the job.
-    pub fn new(covered: Pid) -> Self {
-        Self {
-            covered,
-            flag: None,
-            repeated_at: Moment::now(),
-            cost: Duration::ZERO,
-        }
-    }
-
-    pub fn due(&self) -> Moment {
-        self.repeated_at + REPEAT_PERIOD.max(10 * self.cost)
-    }
-
-    /// The monitor wakes up when its command is continued, and should then not wait until it is
-    /// due.
-    pub fn may_repeat(&self) -> bool {
-        self.repeated_at.elapsed() >= 2 * self.cost
-    }
-
-    /// Has `stop` send STOP to whatever runs.
-    pub fn enforce(&mut self, stop: impl FnOnce()) {
-        let began = Moment::now();
-        match &self.flag {
-            Some(flag) => flag.drain(),
-            None => self.flag = PauseFlag::raise(self.covered),
-        }
-        stop();
-        self.repeated_at = Moment::now();
-        self.cost = self.repeated_at.since(began);
-    }
-}
 
 /// The processes that this pglock has stopped, and has yet to continue.
 #[derive(Default)]
@@ -86,18 +38,12 @@ pub struct Stopped {
     /// The ancestors that have been continued. They are no part of the job.
     outsiders: HashSet<Pid>,
     /// Those that have to run in spite of the pause, for now.
-    awaited: HashSet<Pid>,
+    running: Vec<Pid>,
 }
 
 impl Stopped {
-    /// Stops everything that runs under `roots`, and them too. `waiting` is one that need not be.
-    pub fn stop_tree(
-        &mut self,
-        roots: &[Pid],
-        spared: Spared,
-        waiting: Option<Pid>,
-        until: Option<Moment>,
-    ) {
+    /// Call it before stopping anything.
+    pub fn cancel_resume(&mut self) {
         for (process, _) in std::mem::take(&mut self.continued) {
             if !process.is_stopped() || self.ancestors.iter().any(|it| it.is(process)) {
                 continue;
@@ -108,56 +54,12 @@ impl Stopped {
                 self.add(process);
             }
         }
-        // A process can fork just as it gets STOP.
-        for _ in 0..MAX_ROUNDS {
-            let before = self.processes.len();
-            self.stop_once(roots, spared.in_a_pause(), waiting, until);
-            if self.processes.len() == before {
-                break;
-            }
-        }
     }
 
-    fn stop_once(
-        &mut self,
-        roots: &[Pid],
-        spared: Spared,
-        waiting: Option<Pid>,
-        until: Option<Moment>,
-    ) {
-        let mut seen = HashSet::from([Pid::this()]);
-        // Each with whether it has just had STOP.
-        let mut parents = VecDeque::new();
-        for &root in roots {
-            if seen.insert(root) && !spared.includes(root) {
-                parents.push_back((root, Some(root) != waiting && self.stop_if_running(root)));
-            }
-        }
-        let children = Children::without(spared);
-        while let Some((parent, is_stopping)) = parents.pop_front() {
-            let below = children.of(parent);
-            if is_stopping && !below.is_empty() {
-                await_stop(parent, Moment::after(STOP_TIMEOUT).capped(until));
-            }
-            for child in below {
-                if tree::is_late(until) {
-                    return;
-                }
-                if seen.insert(child) {
-                    parents.push_back((child, self.stop_if_running(child)));
-                }
-            }
-        }
-    }
-
-    /// One that is stopped already is left to whoever stopped it.
-    fn stop_if_running(&mut self, pid: Pid) -> bool {
-        let process = Process::find(pid);
-        if process.stopped || process.ended || self.awaited.contains(&pid) || is_holding_pglock(pid)
-        {
-            return false;
-        }
-        let is_sent = kill(pid, Signal::SIGSTOP).is_ok();
+    /// Returns whether it got STOP.
+    pub fn stop(&mut self, process: Process) -> bool {
+        let is_sent =
+            !self.running.contains(&process.pid) && kill(process.pid, Signal::SIGSTOP).is_ok();
         if is_sent {
             self.add(process);
         }
@@ -165,30 +67,28 @@ impl Stopped {
     }
 
     /// Lets these run, in place of those that were let run before.
-    pub fn let_run(&mut self, awaited: HashSet<Pid>) {
-        for process in &self.processes {
-            if awaited.contains(&process.pid) && process.is_stopped() {
-                sys::kill(process.pid, SIGCONT);
+    pub fn let_run(&mut self, running: Vec<Pid>) {
+        for &process in &self.processes {
+            if running.contains(&process.pid) {
+                continue_if_stopped(process);
             }
         }
-        self.awaited = awaited;
+        self.running = running;
     }
 
-    /// For a job whose processes cannot be read.
     pub fn stop_group(&mut self, group: Pid) {
-        sys::kill(Pid::from_raw(-group.as_raw()), SIGSTOP);
+        sys::kill_group(group, SIGSTOP);
         self.group = Some(group);
     }
 
     /// Has these continued, whoever stopped them. They replace the order of those that are here
     /// already.
-    pub fn adopt(&mut self, pids: Vec<Pid>, group: Option<Pid>) {
+    pub fn adopt(&mut self, processes: &[Process]) {
         let earlier = std::mem::take(&mut self.processes);
         self.pids.clear();
-        for process in pids.into_iter().map(Process::find).chain(earlier) {
+        for &process in processes.iter().chain(&earlier) {
             self.add(process);
         }
-        self.group = group.or(self.group);
     }
 
     /// Stops each in turn, once. tmux continues a shell that stops, and would do so every time.
@@ -197,14 +97,14 @@ impl Stopped {
             let is_new = !self.ancestors.iter().any(|it| it.is(ancestor));
             if is_new && !ancestor.stopped && kill(ancestor.pid, Signal::SIGSTOP).is_ok() {
                 self.ancestors.push(ancestor);
-                await_stop(ancestor.pid, Moment::after(STOP_TIMEOUT).capped(until));
+                await_stop(ancestor.pid, until);
             }
         }
     }
 
     /// Whether this process is stopped, or has had STOP and stays so.
     pub fn keeps_stopped(&self, pid: Pid) -> bool {
-        !self.awaited.contains(&pid) && (self.pids.contains(&pid) || Process::find(pid).stopped)
+        !self.running.contains(&pid) && (self.pids.contains(&pid) || Process::find(pid).stopped)
     }
 
     fn add(&mut self, process: Process) {
@@ -213,11 +113,8 @@ impl Stopped {
         }
     }
 
-    pub fn running_pids(&self) -> impl Iterator<Item = Pid> {
-        self.processes
-            .iter()
-            .filter(|process| process.is_running())
-            .map(|process| process.pid)
+    pub fn processes(&self) -> &[Process] {
+        &self.processes
     }
 
     /// When to call [`Self::resume`] again.
@@ -229,9 +126,10 @@ impl Stopped {
 
     /// Continues the processes, apart from those that another pglock keeps paused.
     pub fn resume(&mut self) {
+        self.running.clear();
         let mut known = HashMap::new();
         let mut must_wait = |process: Process| {
-            is_paused_by_another(process, &mut known) && !is_holding_pglock(process.pid)
+            is_paused_by_another(process, &mut known) && !is_holding_monitor(process.pid)
         };
         self.continued
             .retain(|(_, since)| since.elapsed() < SETTLING_TIME);
@@ -274,7 +172,7 @@ impl Stopped {
         if self.processes.is_empty()
             && let Some(group) = self.group.take()
         {
-            sys::kill(Pid::from_raw(-group.as_raw()), SIGCONT);
+            sys::kill_group(group, SIGCONT);
         }
     }
 }
@@ -295,16 +193,11 @@ pub fn continue_if_stopped(process: Process) {
     }
 }
 
-fn await_stop(pid: Pid, deadline: Moment) {
+pub fn await_stop(pid: Pid, until: Option<Moment>) {
+    let deadline = Moment::after(STOP_TIMEOUT).capped(until);
     while sys::process(pid).is_some_and(|it| !it.stopped && !it.ended) && !deadline.has_passed() {
         std::thread::sleep(Duration::from_micros(50));
     }
-}
-
-/// A nested pglock has heartbeats to send. It leads a process group from the start of its job, and
-/// one that is still waiting is stopped like any other process.
-fn is_holding_pglock(pid: Pid) -> bool {
-    getpgid(Some(pid)) == Ok(pid) && is_monitor(pid)
 }
 
 /// `known` has the answers for the ancestors that have been asked about.

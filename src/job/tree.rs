@@ -1,10 +1,9 @@
-//! Who descends from whom, and how to ask them to stop.
+//! Who descends from whom.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::iter;
 use std::time::Duration;
 
-use libc::{SIGINT, SIGTERM};
 use nix::errno::Errno;
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
@@ -12,51 +11,6 @@ use nix::unistd::Pid;
 use super::spared::Spared;
 use crate::sys::{self, Process};
 use crate::time::Moment;
-
-/// Processes that have to be gone before a lock is let go. Looking through them takes as long as
-/// the job is big, so it ends at `until`, when there is a signal to send.
-pub trait Tree {
-    /// Sends STOP to each of them.
-    fn freeze(&mut self, until: Option<Moment>);
-    /// Those that it reached, parents first.
-    fn frozen(&self) -> Vec<Pid>;
-    /// Sends the stop signal to each of them, once. They act on it when they are continued.
-    fn stop(&mut self, signal: StopSignal);
-    /// Returns them with their process group, for the caller to continue.
-    fn take_frozen(&mut self) -> (Vec<Pid>, Option<Pid>);
-    fn kill(&mut self);
-    fn is_empty(&mut self, until: Option<Moment>) -> bool;
-}
-
-/// What a job gets when pglock stops it: the signal of `--signal`, or else TERM.
-#[derive(Clone, Copy)]
-pub struct StopSignal(pub Option<i32>);
-
-impl StopSignal {
-    pub fn usual(self) -> i32 {
-        self.0.unwrap_or(SIGTERM)
-    }
-
-    /// What a process gets of a signal that pglock passes on.
-    pub fn in_place_of(self, signal: i32, pid: Pid) -> i32 {
-        if signal == SIGTERM {
-            self.for_process(pid)
-        } else {
-            signal
-        }
-    }
-
-    pub fn for_process(self, pid: Pid) -> i32 {
-        let is_called = |wanted| sys::process_name(pid).is_some_and(|name| name == wanted);
-        match self.usual() {
-            // It drops its trigger and its log table on INT, and on nothing else.
-            SIGTERM if is_called("pg_repack") => SIGINT,
-            // It passes INT on to the server that it is starting, which then shuts down.
-            SIGINT if is_called("pg_ctl") => SIGTERM,
-            usual => usual,
-        }
-    }
-}
 
 impl Process {
     /// The process as /proc shows it, or else with nothing known but its pid.
@@ -98,18 +52,18 @@ pub fn ancestry(pid: Pid) -> impl Iterator<Item = Process> {
 }
 
 /// Finds a process's children, at a cost that does not grow with the host.
-pub struct Children {
+pub struct Children<'a> {
     /// All of /proc, on a kernel that keeps no lists of children.
     by_parent: Option<HashMap<Pid, Vec<Pid>>>,
-    spared: Spared,
+    spared: &'a Spared,
 }
 
-impl Children {
+impl<'a> Children<'a> {
     pub fn new() -> Self {
-        Self::without(Spared::default())
+        Self::without(&Spared::NOTHING)
     }
 
-    pub fn without(spared: Spared) -> Self {
+    pub fn without(spared: &'a Spared) -> Self {
         let by_parent = sys::children(Pid::this()).is_none().then(|| {
             let mut by_parent = HashMap::<Pid, Vec<Pid>>::new();
             for process in sys::processes().unwrap_or_default() {
@@ -123,12 +77,6 @@ impl Children {
         Self { by_parent, spared }
     }
 
-    pub fn can_be_listed(&self) -> bool {
-        self.by_parent
-            .as_ref()
-            .is_none_or(|by_parent| !by_parent.is_empty())
-    }
-
     pub fn of(&self, parent: Pid) -> Vec<Pid> {
         let all = match &self.by_parent {
             Some(by_parent) => by_parent.get(&parent).cloned(),
@@ -139,31 +87,26 @@ impl Children {
         children
     }
 
-    pub fn descendants(&self, root: Pid, until: Option<Moment>) -> Vec<Pid> {
-        let mut found = Vec::new();
-        self.walk(&[root], until, |pid| found.push(pid));
-        found
-    }
-
-    /// Visits everything under `roots` but us, each as soon as it is found. Parents come first, so
-    /// that a shell is signalled before it sees its child die and moves on to its next command.
+    /// Visits `roots` and everything under them but us, each as soon as it is found. Parents come
+    /// first, so that a shell is signalled before it sees its child die and moves on.
     pub fn walk(&self, roots: &[Pid], until: Option<Moment>, mut visit: impl FnMut(Pid)) {
-        let mut seen: HashSet<Pid> = roots.iter().copied().chain([Pid::this()]).collect();
-        let mut parents: VecDeque<Pid> = roots.iter().copied().collect();
-        while let Some(parent) = parents.pop_front() {
-            for child in self
-                .of(parent)
-                .into_iter()
-                .filter(|&child| seen.insert(child))
-            {
+        let mut seen = HashSet::from([Pid::this()]);
+        let mut parents = VecDeque::new();
+        let mut next = roots.to_vec();
+        next.retain(|&root| !self.spared.includes(root));
+        loop {
+            for pid in next {
+                if seen.insert(pid) {
+                    visit(pid);
+                    parents.push_back(pid);
+                }
                 if is_late(until) {
                     return;
                 }
-                visit(child);
-                parents.push_back(child);
             }
-            if is_late(until) {
-                return;
+            match parents.pop_front() {
+                Some(parent) if !is_late(until) => next = self.of(parent),
+                _ => return,
             }
         }
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::messages::{LockEvent, OwnLock};
 use super::server::{Connected, Server};
 use super::worker::{Orders, Worker};
-use crate::connecting::DbError;
+use crate::connecting::{DbError, allow_rejection};
 use crate::key::Key;
 use crate::notice::Notice;
 use crate::record::errors;
@@ -23,12 +23,16 @@ use crate::time::Moment;
 /// The pause before an end that the server has rejected is tried again.
 const END_PAUSE: Duration = Duration::from_millis(500);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
+/// A pg_repack can begin another index build just after its signal, so they are looked for again.
+const INDEX_BUILDS_PAUSE: Duration = Duration::from_millis(200);
+const INDEX_BUILDS_TIME: Duration = Duration::from_secs(5);
 
 /// One for each connection, since what was found out on another may be of another server.
 #[derive(Default)]
 pub struct AfterJob {
     has_ended_sessions: bool,
     next_round: Option<Moment>,
+    next_cancel: Option<Moment>,
     has_recorded_end: bool,
     next_end_try: Option<Moment>,
 }
@@ -45,16 +49,31 @@ impl AfterJob {
         if let Some(ending) = orders.record_end {
             return self.record_end(worker, server, &lock.rows, ending);
         }
-        let Some(sockets) = &orders.end_sessions else {
+        let (key, clock) = (lock.info.keys[0].key, lock.clock.get().copied());
+        self.end_sql(worker, orders, server, key, clock)
+    }
+
+    fn end_sql(
+        &mut self,
+        worker: &Worker<'_>,
+        orders: &Orders,
+        server: &mut dyn Server,
+        key: Key,
+        clock: Option<ServerClock>,
+    ) -> Result<Option<Moment>, DbError> {
+        if let Some(sockets) = &orders.end_sessions {
+            return self.end_sessions(worker, server, sockets, key, clock);
+        }
+        let sockets = orders.index_builds.as_ref();
+        let Some(sockets) = sockets.filter(|it| worker.now() < it.ended_at + INDEX_BUILDS_TIME)
+        else {
             return Ok(None);
         };
-        self.end_sessions(
-            worker,
-            server,
-            sockets,
-            lock.info.keys[0].key,
-            lock.clock.get().copied(),
-        )
+        if self.next_cancel.is_none_or(|due| due <= worker.now()) {
+            allow_rejection(server.cancel_index_builds(sockets, clock))?;
+            self.next_cancel = Some(worker.now() + INDEX_BUILDS_PAUSE);
+        }
+        Ok(self.next_cancel)
     }
 
     fn end_sessions(
@@ -120,7 +139,7 @@ pub fn serve_borrowed(worker: &Worker<'_>) {
         if orders.is_abandoned || orders.release.is_some() {
             return worker.send(LockEvent::Released);
         }
-        if orders.end_sessions.is_none() {
+        if orders.end_sessions.is_none() && orders.index_builds.is_none() {
             worker.environment.sleep(None);
         } else if end_sessions_on_new_connection(worker).is_err() {
             // The monitor gives up if it hears nothing for too long.
@@ -131,7 +150,7 @@ pub fn serve_borrowed(worker: &Worker<'_>) {
     }
 }
 
-/// Returns once the order no longer stands.
+/// Returns once the run is over.
 fn end_sessions_on_new_connection(worker: &Worker<'_>) -> Result<(), DbError> {
     let Connected {
         mut server, keys, ..
@@ -139,13 +158,10 @@ fn end_sessions_on_new_connection(worker: &Worker<'_>) -> Result<(), DbError> {
     let mut after_job = AfterJob::default();
     loop {
         let orders = worker.orders();
-        let Some(sockets) = orders.end_sessions else {
-            return Ok(());
-        };
         if orders.is_abandoned || orders.release.is_some() {
             return Ok(());
         }
-        let next_round = after_job.end_sessions(worker, &mut *server, &sockets, keys[0], None)?;
+        let next_round = after_job.end_sql(worker, &orders, &mut *server, keys[0], None)?;
         worker.environment.sleep(next_round);
     }
 }

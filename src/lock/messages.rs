@@ -24,6 +24,8 @@ pub enum Order {
     ConnectionFailed,
     /// To one that has reclaimed: the monitor no longer uses the old connection.
     Adopt,
+    /// Cancel the index builds on these sockets of a pg_repack's.
+    CancelIndexBuilds(Arc<DeadSockets>),
     /// End the sessions that the job has left on the server.
     EndSessions(Arc<DeadSockets>),
     /// Write the run's end. Any sessions are no longer waited for.
@@ -82,6 +84,8 @@ pub enum LockEvent {
     },
     /// While reclaiming: somebody else has the lock and does not give it back.
     Taken,
+    /// While reclaiming: the lock's database has been dropped or closed, as this error says.
+    DatabaseClosed(String),
     Evicted,
     /// Sessions are still being waited for. With `can_only_wait`, we may not end some of them.
     SessionsRemain {
@@ -162,7 +166,9 @@ impl StandingOrders {
         match order {
             Order::Describe | Order::ConnectionFailed | Order::Adopt => {}
             Order::RecordEnd(_) => self.0 = vec![order.clone()],
-            Order::EndSessions(_) | Order::Release(_) => self.0.push(order.clone()),
+            Order::CancelIndexBuilds(_) | Order::EndSessions(_) | Order::Release(_) => {
+                self.0.push(order.clone());
+            }
         }
     }
 

@@ -173,6 +173,11 @@ pub trait Holding {
     fn poll_as_holder(&mut self, keys: &[Key]) -> Result<Option<HolderPoll>, DbError>;
     /// Shows others the keepalive message, and when the lock was taken.
     fn show_holder(&mut self, lock: &OwnLock) -> Result<(), DbError>;
+    fn cancel_index_builds(
+        &mut self,
+        sockets: &DeadSockets,
+        clock: Option<ServerClock>,
+    ) -> Result<(), DbError>;
     /// One round of ending the sessions that the job has left. `key` is KEY itself.
     fn end_job_sessions(
         &mut self,

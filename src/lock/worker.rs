@@ -24,6 +24,7 @@ pub struct Orders {
     describe: bool,
     pub has_connection_failed: bool,
     pub is_adopted: bool,
+    pub index_builds: Option<Arc<DeadSockets>>,
     pub end_sessions: Option<Arc<DeadSockets>>,
     pub record_end: Option<Ending>,
     pub release: Option<Release>,
@@ -60,9 +61,10 @@ impl<'a> Worker<'a> {
                 Ok(Order::Describe) => orders.describe = true,
                 Ok(Order::ConnectionFailed) => orders.has_connection_failed = true,
                 Ok(Order::Adopt) => orders.is_adopted = true,
+                Ok(Order::CancelIndexBuilds(sockets)) => orders.index_builds = Some(sockets),
                 Ok(Order::EndSessions(sockets)) => orders.end_sessions = Some(sockets),
                 Ok(Order::RecordEnd(ending)) => {
-                    orders.end_sessions = None;
+                    (orders.index_builds, orders.end_sessions) = (None, None);
                     orders.record_end = Some(ending);
                 }
                 Ok(Order::Release(release)) => orders.release = Some(release),

@@ -9,12 +9,14 @@ use super::subject::{JobKind, Subject};
 use crate::connecting::ConnectNotice;
 use crate::duration::brief;
 use crate::lease::Lease;
-use crate::notice::{Delay, Doubt, Notice};
+use crate::notice::{Delay, Doubt, KillReason, Notice};
 use crate::options::Once;
 use crate::outcome::{LossReason, shell_status};
 use crate::record::row::PastRun;
 use crate::sessions::cleanup::CleanupNotice;
 use crate::sys;
+
+const SECOND_SIGNAL: &str = "the same signal, such as TERM or Ctrl-C, comes twice";
 
 #[derive(Clone, Copy)]
 enum Level {
@@ -80,13 +82,14 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
         | Notice::Lost { .. }
         | Notice::LostWhileStopping(_)
         | Notice::TakenBy(_)
-        | Notice::DatabaseDropped
+        | Notice::DatabaseClosed(_)
         | Notice::GivingUpHold { .. }
-        | Notice::KillingPausedJob { .. }
+        | Notice::Killed(_)
         | Notice::MaxRuntimeReached(_)
         | Notice::SurvivesKill
         | Notice::WaitingForContainer
         | Notice::ContainerLeftRunning
+        | Notice::ContainerNotFollowed
         | Notice::Cleanup(
             CleanupNotice::Denied { .. } | CleanupNotice::Linger { .. } | CleanupNotice::Abandoned,
         ) => Level::Error,
@@ -116,7 +119,7 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
         Notice::Resumed {
             is_stopping: true, ..
         }
-        | Notice::ServerStillDown
+        | Notice::ServerStillDown { .. }
             if subject.job == JobKind::InteractiveShell =>
         {
             Level::Step
@@ -236,14 +239,17 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
             "got {}, but the job cannot clean up while it is paused; send it again to kill the job",
             sys::signal_name(*signal)
         ),
-        Notice::KillingPausedJob { signal } => {
-            format!("killing the paused job on {}", sys::signal_name(*signal))
-        }
+        Notice::Killed(reason) => killed(subject, *reason),
         Notice::Lost { reason, is_paused } => lost(subject, reason, *is_paused),
-        Notice::ServerStillDown => format!(
-            "the server of {lock} is still down or out of reach; if the job had stopped it, \
-             start it by hand, and give such a job a --survive that outlasts the stop"
-        ),
+        Notice::ServerStillDown { may_be_by_job } => {
+            let advice = if *may_be_by_job {
+                "; if the job had stopped it, start it by hand, and give such a job a --survive \
+                 that outlasts the stop"
+            } else {
+                ""
+            };
+            format!("the server of {lock} is still down or out of reach{advice}")
+        }
         Notice::LostWhileStopping(reason) => {
             format!("lost {lock} while stopping the job: {}", why(reason))
         }
@@ -258,8 +264,8 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
                 format!("{taker} got {lock} first, so the job will not run again")
             }
         }
-        Notice::DatabaseDropped => format!(
-            "the database of {lock} has been dropped; to drop it under a lock, lock in \
+        Notice::DatabaseClosed(why) => format!(
+            "cannot take {lock} back: {why}; if the job drops or closes that database, lock in \
              another with --lock-db"
         ),
         Notice::GivingUpHold { signal } => {
@@ -283,14 +289,17 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
             waiting for it, so end it by hand"
             .into(),
         Notice::WaitingForContainer => format!(
-            "the job's Docker client still runs, and killing it would leave its container \
-             running; keeping {lock} until it ends, so end the container with docker stop"
+            "the job's container still runs; keeping {lock} until it ends, as by docker stop, or \
+             until {SECOND_SIGNAL}"
         ),
         Notice::ContainerNotPaused => "the job's container is not paused, and runs on".into(),
         Notice::ContainerLeftRunning => format!(
-            "cannot keep {lock} for the job's container, which may run on beside the next job; \
-             end it with docker stop"
+            "no longer keeping {lock} for the job's container, which may run on beside the next \
+             job; end it with docker stop"
         ),
+        Notice::ContainerNotFollowed => "the job's Docker client has ended, and pglock cannot \
+            see whether its container has; it may run on beside the next job, so check docker ps"
+            .into(),
         Notice::JobStopped => "stopped the job".into(),
 
         Notice::Cleanup(notice) => cleanup(lease, notice),
@@ -403,6 +412,20 @@ fn lost(subject: &Subject, reason: &LossReason, is_paused: bool) -> String {
     }
 }
 
+fn killed(subject: &Subject, reason: KillReason) -> String {
+    let why = match reason {
+        KillReason::Grace => format!(
+            "it still ran {} after its stop signal; --kill-after sets that time",
+            brief(subject.lease.kill_after)
+        ),
+        KillReason::Lease => format!("the lease of {} is running out", subject.lock()),
+        KillReason::Taken => format!("another client has {}", subject.lock()),
+        KillReason::SecondSignal => "pglock got a second signal".into(),
+        KillReason::StopSignal => "that is its --signal".into(),
+    };
+    format!("sent KILL to the job, because {why}")
+}
+
 fn what_is_paused(subject: &Subject) -> String {
     if sys::can_list_processes() {
         "the job".into()
@@ -473,11 +496,7 @@ fn cleanup(lease: &Lease, notice: &CleanupNotice) -> String {
             .join(", ")
     };
     let way_out = |earlier: &bool| {
-        if *earlier {
-            "a signal"
-        } else {
-            "the same signal, such as TERM or Ctrl-C, comes twice"
-        }
+        if *earlier { "a signal" } else { SECOND_SIGNAL }
     };
     match notice {
         CleanupNotice::Ended { count, earlier } => {

@@ -3,5 +3,4 @@
 //! Start at `follow`.
 
 pub mod follow;
-pub mod tree;
 pub mod tunnel;

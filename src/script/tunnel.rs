@@ -15,11 +15,11 @@ use crate::time::Moment;
 pub fn find(
     script: Pid,
     connection: BorrowedFd<'_>,
-    spared: Spared,
+    spared: &Spared,
     until: Option<Moment>,
 ) -> Option<Process> {
     // The script comes first, so that no child counts for having inherited the script's socket.
-    let mut processes = vec![script];
+    let mut processes = Vec::new();
     Children::without(spared).walk(&[script], until, |pid| processes.push(pid));
     let listener = match tcp_ends(connection.as_raw_fd()) {
         None => sys::peer(connection).ok()?.pid,

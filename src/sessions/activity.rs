@@ -52,6 +52,7 @@ pub struct Session {
     /// In a statement, for all that we can see.
     pub is_active: bool,
     pub is_copy: bool,
+    pub is_repack_index: bool,
     pub waits_for_advisory_lock: bool,
     /// When its backend, its transaction and its statement began, unless the server hides that.
     pub connected: Option<Span>,
@@ -93,6 +94,7 @@ impl Sessions {
              SELECT pid, usesysid, datid, application_name, host(client_addr) AS address, client_port,
                  NULLIF(state, 'disabled') AS state, wait_event = 'advisory' AS waits_for_advisory_lock,
                  query ILIKE 'copy%' AS is_copy,
+                 query LIKE 'CREATE %INDEX index%ON repack.table%' AS is_repack_index,
                  {BACKEND_START} AS started,
                  date_part('epoch', xact_start) AS transaction_began,
                  date_part('epoch', query_start) AS began
@@ -157,6 +159,7 @@ impl Sessions {
                 link: Link::Unknown,
                 is_busy,
                 is_active,
+                is_repack_index: row.is_true("is_repack_index"),
                 is_copy: row.is_true("is_copy"),
                 waits_for_advisory_lock: row.is_true("waits_for_advisory_lock"),
                 connected: span(row, "started"),

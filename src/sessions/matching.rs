@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use super::activity::{Link, Session, Sessions, Span};
 use super::evidence::{Exchange, JobEnd, JobSessions, JobSocket, SocketAddress, Traffic};
+use crate::sys::postgres_port;
 use crate::time::Moment;
 
 /// The kernel counts in ticks of up to 10 ms.
@@ -147,8 +148,7 @@ fn is_on_own_socket(sessions: &Sessions, session: &Session, job: Option<&JobSess
 }
 
 fn leads_to_unix_socket(sessions: &Sessions, socket: &JobSocket) -> bool {
-    let file = format!(".s.PGSQL.{}", sessions.port);
-    matches!(&socket.address, SocketAddress::Unix { name, .. } if String::from_utf8_lossy(name).contains(&file))
+    matches!(&socket.address, SocketAddress::Unix { name, .. } if postgres_port(name) == Some(sessions.port))
 }
 
 fn find_by_sockets(
@@ -257,7 +257,7 @@ pub fn has_had_time_to_close(sessions: &Sessions, job: &JobSessions) -> bool {
 }
 
 /// Whether the backend started while the job had the socket, and before that had logged in.
-fn started_during(session: &Session, socket: &JobSocket, job: &JobSessions) -> bool {
+pub fn started_during(session: &Session, socket: &JobSocket, job: &JobSessions) -> bool {
     let latest = socket
         .logged_in_by
         .or(socket.closed_by)
@@ -285,6 +285,15 @@ fn leads_where_ours_does(sessions: &Sessions, socket: &JobSocket) -> bool {
         address.ip() == Ipv4Addr::LOCALHOST || address.ip() == Ipv6Addr::LOCALHOST
     };
     peer == ours || (peer.port() == ours.port() && is_localhost(peer) && is_localhost(ours))
+}
+
+impl Sessions {
+    /// Whether the socket leads to our own address for the server, or to the server's own port.
+    pub fn may_be_reached_by(&self, socket: &JobSocket) -> bool {
+        let has_port =
+            matches!(socket.address, SocketAddress::Tcp { peer, .. } if peer.port() == self.port);
+        has_port || leads_where_ours_does(self, socket) || leads_to_unix_socket(self, socket)
+    }
 }
 
 /// Whether the socket has a backend of its own, behind the same proxy or address translation as

@@ -14,6 +14,7 @@ pub mod activity;
 pub mod cleanup;
 pub mod evidence;
 pub mod matching;
+pub mod repack;
 pub mod sockets;
 pub mod tag;
 mod targets;

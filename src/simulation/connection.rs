@@ -396,6 +396,14 @@ impl Holding for ModelServer<'_> {
             .ask(|world, pid| world.database.sessions[pid].shows_message = true)
     }
 
+    fn cancel_index_builds(
+        &mut self,
+        _sockets: &DeadSockets,
+        _clock: Option<ServerClock>,
+    ) -> Result<(), DbError> {
+        unreachable!("no model job runs pg_repack")
+    }
+
     fn end_job_sessions(
         &mut self,
         _sockets: &Arc<DeadSockets>,

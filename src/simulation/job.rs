@@ -2,6 +2,7 @@
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::time::Duration;
 
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGUSR1};
 
@@ -104,6 +105,29 @@ impl World {
             let delay = self.any_time(40);
             self.schedule(delay, Happening::CommandEnds(who, run, status));
         }
+    }
+
+    /// Some jobs turn out to be big, and some to have a container, which no signal ends.
+    pub fn freeze(&mut self, who: usize) {
+        let (is_big, has_container) = (self.one_in(8), self.one_in(8));
+        let (took, lifetime) = (
+            self.any_time(if is_big { 300 } else { 1 }),
+            self.any_time(3000),
+        );
+        let job = &mut self.contenders[who].job;
+        let run = job.run;
+        if !job.is_stopping && has_container {
+            job.has_container = true;
+            self.schedule(
+                lifetime,
+                Happening::Deliver(who, run, Event::Containers(false)),
+            );
+        }
+        self.contenders[who].job.is_stopping = true;
+        self.schedule(
+            Duration::ZERO,
+            Happening::Deliver(who, run, Event::Frozen(took)),
+        );
     }
 
     pub fn end_tree(&mut self, who: usize, signal: i32, within_millis: u64) {

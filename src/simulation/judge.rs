@@ -145,7 +145,7 @@ impl World {
     pub fn require_no_job(&mut self, who: usize) {
         let job = &self.contenders[who].job;
         self.require(
-            !job.is_alive() && !job.has_sql,
+            !job.is_alive() && !job.has_sql && !job.has_container,
             who,
             "let go while its job was alive",
         );

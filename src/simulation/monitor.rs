@@ -93,7 +93,8 @@ impl World {
 
     /// One batch of events, as the monitor gives it.
     pub fn feed(&mut self, who: usize, events: Vec<Event>) {
-        for event in events.into_iter().chain([Event::Tick]) {
+        let container = Event::Containers(self.contenders[who].job.has_container);
+        for event in events.into_iter().chain([container, Event::Tick]) {
             let Some(machine) = &mut self.contenders[who].machine else {
                 return;
             };
@@ -131,6 +132,10 @@ impl World {
             Event::ParentDied => true,
             Event::ParentInSync => false,
             _ if run != contender.job.run => return,
+            Event::Containers(false) => {
+                contender.job.has_container = false;
+                false
+            }
             _ => false,
         };
         contender.job.requests_in_pause += u32::from(asks_to_end && contender.job.is_paused);
@@ -197,19 +202,30 @@ impl World {
                 self.require(!is_paused, who, "woke a paused job with a signal");
                 self.signal_command(who, signal);
             }
-            Action::StopTree => {
+            Action::Freeze { .. } => self.freeze(who),
+            Action::SignalTree => {
                 job.interrupts += 1;
-                job.is_stopping = true;
                 if !job.is_stubborn {
                     self.end_tree(who, SIGTERM, 100);
                 }
             }
-            Action::KillTree if job.is_killed => {}
-            Action::KillTree => {
+            Action::KillTree { .. } => {
+                let (is_first, is_alive) = (!job.is_killed, job.is_alive());
                 job.is_killed = true;
-                self.count("kills");
-                self.judge_kill(who);
-                self.end_tree(who, SIGKILL, 20);
+                if is_first && is_alive {
+                    self.count("kills");
+                    self.judge_kill(who);
+                    self.end_tree(who, SIGKILL, 20);
+                }
+                let killed = Happening::Deliver(
+                    who,
+                    run,
+                    Event::Killed {
+                        clients: false,
+                        others: is_alive,
+                    },
+                );
+                self.schedule(Duration::ZERO, killed);
             }
             Action::EndSessions(_) if job.has_sql => {
                 self.order(who, Order::EndSessions(Arc::new(DeadSockets::none())))
@@ -261,6 +277,8 @@ impl World {
                 is_stopping: false, ..
             } => self.count("jobs that went on"),
             Notice::Reclaimed { survived: true } => self.count("survived outages"),
+            Notice::WaitingForContainer => self.count("waits for a container"),
+            Notice::ContainerLeftRunning => self.contenders[who].job.has_container = false,
             Notice::Lost { .. } => self.judge_loss(who),
             Notice::Cleanup(CleanupNotice::Abandoned) => self.contenders[who].job.has_sql = false,
             _ => {}

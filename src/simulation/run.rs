@@ -34,11 +34,12 @@ const KINDS: [ScheduleKind; 9] = [
 ];
 
 /// A simulation that never got to these would prove nothing.
-const COVERAGE: [&str; 16] = [
+const COVERAGE: [&str; 17] = [
     "jobs",
     "jobs under two keys",
     "kills",
     "pauses",
+    "waits for a container",
     "jobs that went on",
     "give-backs",
     "survived outages",

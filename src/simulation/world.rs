@@ -97,11 +97,12 @@ pub struct Job {
     pub has_command: bool,
     pub has_descendants: bool,
     pub has_sql: bool,
+    pub has_container: bool,
     /// Whether it dies only of KILL.
     pub is_stubborn: bool,
     pub is_killed: bool,
     pub is_paused: bool,
-    /// Whether it has had its stop signal, and is cleaning up.
+    /// Whether it has been frozen for its stop signal, or is cleaning up.
     pub is_stopping: bool,
     /// Whether it was continued when the server could not be reached.
     pub was_out_of_reach: bool,

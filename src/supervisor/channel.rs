@@ -1,7 +1,9 @@
 //! What the parent and the monitor tell each other. Its closing tells either that the other died.
 
+use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -42,7 +44,7 @@ pub fn pair() -> io::Result<(ParentsEnd, MonitorsEnd)> {
     Ok((ParentsEnd(parents), MonitorsEnd(monitors)))
 }
 
-/// Each message is four numbers, of which the first tells its kind.
+/// Each message is four numbers, of which the first tells its kind. A path may follow.
 type Message = [i32; 4];
 
 fn write(mut stream: &UnixStream, message: Message) {
@@ -70,12 +72,19 @@ impl ParentsEnd {
         Some(match read(&self.0)? {
             [0, ..] => ToParent::Sync,
             [1, ..] => ToParent::Holding,
-            [2, port, postmaster, tunnel] => {
-                let server = (port != 0).then_some(OwnServer {
-                    port: port as u16,
+            [2, postmaster, tunnel, length] => {
+                let mut path = vec![0; length as usize];
+                (&self.0).read_exact(&mut path).ok()?;
+                let server = (postmaster != 0).then(|| OwnServer {
+                    data_directory: OsString::from_vec(path).into(),
                     postmaster: Pid::from_raw(postmaster),
                 });
-                ToParent::Spare(Spared::new(server, sys::process(Pid::from_raw(tunnel))))
+                let tunnel = sys::process(Pid::from_raw(tunnel));
+                ToParent::Spare(Spared {
+                    server,
+                    tunnel,
+                    ..Spared::NOTHING
+                })
             }
             [_, status, ..] => ToParent::Done(ExitStatus::from_raw(status)),
         })
@@ -84,18 +93,19 @@ impl ParentsEnd {
 
 impl MonitorsEnd {
     pub fn send(&self, message: ToParent) {
-        let message = match message {
-            ToParent::Sync => [0, 0, 0, 0],
-            ToParent::Holding => [1, 0, 0, 0],
-            ToParent::Spare(Spared { server, tunnel, .. }) => [
-                2,
-                server.map_or(0, |server| server.port.into()),
-                server.map_or(0, |server| server.postmaster.as_raw()),
-                tunnel.map_or(0, |tunnel| tunnel.pid.as_raw()),
-            ],
-            ToParent::Done(status) => [3, status.into_raw(), 0, 0],
-        };
-        write(&self.0, message);
+        match message {
+            ToParent::Sync => write(&self.0, [0, 0, 0, 0]),
+            ToParent::Holding => write(&self.0, [1, 0, 0, 0]),
+            ToParent::Spare(Spared { server, tunnel, .. }) => {
+                let postmaster = server.as_ref().map_or(0, |it| it.postmaster.as_raw());
+                let tunnel = tunnel.map_or(0, |tunnel| tunnel.pid.as_raw());
+                let path = server.map(|it| it.data_directory).unwrap_or_default();
+                let path = path.as_os_str().as_bytes();
+                write(&self.0, [2, postmaster, tunnel, path.len() as i32]);
+                let _ = (&self.0).write_all(path);
+            }
+            ToParent::Done(status) => write(&self.0, [3, status.into_raw(), 0, 0]),
+        }
     }
 
     pub fn receive(&self) -> Option<ToMonitor> {

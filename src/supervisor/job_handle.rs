@@ -1,77 +1,50 @@
 //! The job as the monitor handles it: a command's tree, or the script that `--hold` follows.
 
-use std::collections::HashSet;
 use std::env;
-use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
-use libc::{SIGCONT, SIGSTOP};
+use libc::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 use nix::unistd::{Pid, setpgid, setsid};
 
-use super::containers::Containers;
+use super::machine::{Event, Keep, READ_BEFORE_SIGNAL};
 use super::plan::{CommandLine, Plan};
-use super::shutdown_watch::ShutdownWatch;
-use crate::backend::redial::Login;
 use crate::invocation::Invocation;
-use crate::job::command::{CommandTree, ProcessGroupPolicy};
+use crate::job::command::{Command, ProcessGroupPolicy};
+use crate::job::command_line::DockerCommand;
+use crate::job::containers::Containers;
 use crate::job::dead_man_switch::DeadManSwitch;
+use crate::job::monitor_name::is_holding_monitor;
+use crate::job::pause::Pause;
+use crate::job::processes::{Processes, Purpose, Top};
+use crate::job::programs::Program;
 use crate::job::signals::Inherited;
 use crate::job::spared::Spared;
-use crate::job::stopped::{Pause, Stopped};
-use crate::job::tree::{Children, StopSignal, Tree};
 use crate::nest::info::LockInfo;
 use crate::outcome::Failure;
 use crate::report::{self, systemd};
 use crate::script::follow::{self, Script, Stderr};
-use crate::script::tree::ScriptTree;
 use crate::sessions::evidence::JobEnd;
 use crate::sessions::sockets::found::DeadSockets;
 use crate::sessions::sockets::reader::{Reader, Root};
 use crate::sessions::sockets::watch::SocketWatch;
 use crate::sessions::tag::nested_tags;
-use crate::sys::Variable;
+use crate::sys::{self, Process, Variable};
 use crate::time::{Moment, WaitPolicy};
 
-/// How long a frozen job may wait for its sockets to be read, which usually takes a millisecond.
-pub const READ_BEFORE_SIGNAL: Duration = Duration::from_secs(2);
-const READ_BEFORE_KILL: Duration = Duration::from_millis(100);
-
+/// It carries out the machine's actions, and decides nothing.
 pub struct JobHandle<'a> {
-    processes: Processes<'a>,
+    pub processes: Processes,
+    script: Option<(&'a Script, Stderr)>,
+    /// The signal of `--signal`, or TERM.
+    stop_signal: i32,
     pub sockets: Option<SocketWatch>,
     /// What that had seen when the job ended.
     last_sockets: Option<DeadSockets>,
-    /// The stop signal of a job that is still frozen, and how much of the lease it takes to send
-    /// it.
-    unsent: Option<(StopSignal, Duration)>,
-    pause: Option<Pause>,
-    shutdown_watch: Option<ShutdownWatch>,
-    spared: Spared,
-    /// Every CONT goes through this, since another pglock may have paused the same processes.
-    stopped: Stopped,
-    /// The nested pglocks that are connected. Under `--hold` they need not descend from the script.
-    pub nested: Vec<Pid>,
-    containers: Containers,
+    /// What it takes to repeat STOP.
+    pub pause: Option<Pause>,
+    pub containers: Containers,
     is_empty: bool,
-    is_stopping: bool,
-    was_killed: bool,
-}
-
-enum Processes<'a> {
-    Command(CommandTree),
-    /// The tree is read only once it has to be stopped.
-    Script {
-        script: &'a Script,
-        stderr: Stderr,
-        tree: Option<ScriptTree>,
-    },
-}
-
-/// What has happened to the job since the last poll.
-pub struct Changes {
-    pub exited: Option<ExitStatus>,
-    pub emptied: bool,
 }
 
 /// The variables that tell a command about its lock, and those of systemd's that name `pglock`.
@@ -127,17 +100,21 @@ impl<'a> JobHandle<'a> {
         switch: &DeadManSwitch,
     ) -> Result<Self, Failure> {
         let program = command.argv[0].display();
-        let job = CommandTree::spawn(&command.argv, variables, group, inherited, switch);
+        let job = Command::spawn(&command.argv, variables, group, inherited, switch);
         leave_callers_group(plan.invocation.options.wait);
         let job = job.map_err(|error| {
             let (failure, message) = command.explain(&error);
             failed(failure, message)
         })?;
         report::step(format_args!("started {program}"));
-        Ok(Self::new(Processes::Command(job)))
+        Ok(Self::new(plan, Top::Command(job), None))
     }
 
-    pub fn follow(script: &'a Script, switch: &DeadManSwitch) -> Result<Self, Failure> {
+    pub fn follow(
+        plan: &Plan,
+        script: &'a Script,
+        switch: &DeadManSwitch,
+    ) -> Result<Self, Failure> {
         let stderr = follow::detach().map_err(|error| {
             failed(
                 Failure::Internal,
@@ -145,149 +122,78 @@ impl<'a> JobHandle<'a> {
             )
         })?;
         switch.aim_at((!script.interactive).then_some(script.process.pid));
-        Ok(Self::new(Processes::Script {
-            script,
-            stderr,
-            tree: None,
-        }))
+        Ok(Self::new(plan, script.top(), Some((script, stderr))))
     }
 
-    fn new(processes: Processes<'a>) -> Self {
+    fn new(plan: &Plan, top: Top, script: Option<(&'a Script, Stderr)>) -> Self {
         Self {
-            processes,
+            processes: Processes::new(top, Spared::NOTHING),
+            script,
+            stop_signal: plan.stop_signal(),
             sockets: None,
             last_sockets: None,
-            unsent: None,
             pause: None,
-            shutdown_watch: None,
-            spared: Spared::default(),
-            stopped: Stopped::default(),
-            nested: Vec::new(),
             containers: Containers::default(),
             is_empty: false,
-            is_stopping: false,
-            was_killed: false,
         }
     }
 
     pub fn watch_sockets(&mut self, ports: Vec<u16>, began_at: Moment) {
-        let root = match &self.processes {
-            Processes::Command(_) => Some(Root::Children {
+        let root = match self.script {
+            Some((script, _)) => script.socket_root(),
+            None => Some(Root::Children {
                 unrelated: Vec::new(),
             }),
-            Processes::Script { script, .. } => script.socket_root(),
         };
-        let reader = root.map(|root| Reader::new(root, self.spared, ports));
+        let reader = root.map(|root| Reader::new(root, self.processes.spared.clone(), ports));
         self.sockets = reader.map(|reader| SocketWatch::new(reader, began_at));
-    }
-
-    pub fn spare(&mut self, spared: Spared) {
-        self.spared = spared;
-        match &mut self.processes {
-            Processes::Command(job) => job.spared = spared,
-            Processes::Script {
-                tree: Some(tree), ..
-            } => tree.spared = spared,
-            Processes::Script { tree: None, .. } => {}
-        }
     }
 
     /// For when the lock is free. A script that we have stopped cannot end its own tunnel.
     pub fn finish(self) {
-        if let Processes::Script { tree: Some(_), .. } = self.processes {
-            self.spared.end_tunnel();
+        if self.processes.known().is_some() {
+            self.processes.spared.end_tunnel();
         }
     }
 
-    pub fn poll(&mut self, kill_deadline: Option<Moment>) -> Changes {
-        let until = if self.was_killed { None } else { kill_deadline };
-        match &self.pause {
-            Some(pause) if pause.may_repeat() => self.keep_paused(until),
-            Some(_) => {}
-            None => self.continue_unless_paused(kill_deadline),
-        }
-        let (is_empty, exited) = match &mut self.processes {
-            _ if self.is_empty => (true, None),
-            Processes::Command(job) => (job.is_empty(until), job.take_status()),
-            Processes::Script { tree, .. } => {
-                (tree.as_mut().is_some_and(|it| it.is_empty(until)), None)
+    /// Returns when to call it and [`Self::poll`] again.
+    pub fn keep(&mut self, keep: Keep, until: Option<Moment>) -> Option<Moment> {
+        let signals_due = match (keep, &mut self.pause) {
+            (Keep::Paused { spares_replication }, Some(pause)) => {
+                pause.repeat(&mut self.processes, spares_replication, until);
+                Some(pause.due())
             }
+            (Keep::Running, _) => {
+                self.processes.stopped.resume();
+                self.processes.stopped.due()
+            }
+            _ => None,
         };
-        if (self.is_stopping || self.containers.exist()) && self.containers.may_scan() {
-            self.find_containers(kill_deadline);
-        }
-        let emptied = is_empty && !self.is_empty;
-        self.is_empty = is_empty;
-        Changes { exited, emptied }
-    }
-
-    /// Whether the job had a Docker client when we last looked. We look only before a signal, and
-    /// from then on while it matters.
-    pub fn has_containers(&self) -> bool {
-        self.containers.exist()
-    }
-
-    fn find_containers(&mut self, until: Option<Moment>) {
-        let (covered, spared) = (self.covered(), self.spared);
-        self.containers.scan(|| match &self.processes {
-            _ if self.was_killed => Vec::new(),
-            Processes::Script {
-                tree: Some(tree), ..
-            } => tree.running_pids().collect(),
-            _ => Children::without(spared).descendants(covered, until),
-        });
-    }
-
-    /// When [`Self::poll`] has something to do.
-    pub fn due(&self) -> Option<Moment> {
-        let signals = match &self.pause {
-            Some(pause) => Some(pause.due()),
-            None => self.stopped.due(),
-        };
-        signals
+        let sockets_due = self.sockets.as_ref().and_then(SocketWatch::starts_at);
+        [signals_due, sockets_due, self.containers.due()]
             .into_iter()
-            .chain(self.sockets.as_ref().and_then(SocketWatch::starts_at))
-            .chain(self.containers.due())
+            .flatten()
             .min()
     }
 
-    pub fn pause(&mut self, login: &Arc<Login>, server_port: u16, until: Option<Moment>) {
-        self.keep_paused(until);
-        // Another pglock may have been quicker to stop some of them.
-        let mut paused = Children::without(self.spared).descendants(self.covered(), until);
-        paused.extend(Some(self.covered()).filter(|&pid| pid != Pid::this()));
-        self.containers.scan(|| paused.clone());
-        self.shutdown_watch = Some(ShutdownWatch::start(paused, login, server_port));
-    }
-
-    /// The process whose descendants are the job.
-    fn covered(&self) -> Pid {
-        match &self.processes {
-            Processes::Command(_) => Pid::this(),
-            Processes::Script { script, .. } => script.process.pid,
+    /// What has happened to the job since the last call.
+    pub fn poll(&mut self, until: Option<Moment>) -> Vec<Event> {
+        if let Some(sockets) = &mut self.sockets {
+            sockets.start_if_due();
         }
-    }
-
-    fn keep_paused(&mut self, until: Option<Moment>) {
-        let awaited = self.shutdown_watch.as_ref().map(ShutdownWatch::awaited);
-        self.stopped.let_run(awaited.unwrap_or_default());
-        let covered = self.covered();
-        let pause = self.pause.get_or_insert_with(|| Pause::new(covered));
-        pause.enforce(|| match &mut self.processes {
-            Processes::Command(job) => job.pause(&mut self.stopped, until),
-            Processes::Script { script, tree, .. } => {
-                let mut others = self.nested.clone();
-                others.extend(tree.iter().flat_map(ScriptTree::running_pids));
-                script.pause(&others, self.spared, &mut self.stopped, until);
-            }
-        });
-    }
-
-    pub fn resume(&mut self, kill_deadline: Option<Moment>) {
-        self.pause = None;
-        self.shutdown_watch = None;
-        self.stopped.let_run(HashSet::new());
-        self.continue_unless_paused(kill_deadline);
+        let mut events = Vec::new();
+        let has_emptied = !self.is_empty && self.processes.is_empty(until);
+        if let Top::Command(command) = &mut self.processes.top {
+            events.extend(command.status.take().map(Event::CommandExited));
+        }
+        if has_emptied {
+            self.is_empty = true;
+            events.push(Event::TreeEmpty);
+        }
+        if self.containers.poll() {
+            events.push(Event::LostTrackOfContainer);
+        }
+        events
     }
 
     /// A signal may close the job's sockets, so they are read first. The job is frozen meanwhile,
@@ -298,102 +204,84 @@ impl<'a> JobHandle<'a> {
         }
     }
 
-    pub fn forward(&mut self, signal: i32, stop_signal: StopSignal) {
-        let Processes::Command(job) = &self.processes else {
+    /// Passes a signal on to the command alone.
+    pub fn forward(&mut self, signal: i32) {
+        let Some(command) = self.processes.command() else {
             return;
         };
-        if signal == SIGCONT {
-            self.stopped
-                .adopt(job.command().into_iter().collect(), None);
-            self.stopped.resume();
-        } else {
-            job.forward(signal, stop_signal);
+        match signal {
+            SIGCONT => self.processes.stopped.adopt(&[Process::find(command)]),
+            SIGTERM => sys::kill(command, Program::of(command).stop_signal(self.stop_signal)),
+            _ => sys::kill(command, signal),
         }
     }
 
-    /// `deadline` is the next that the monitor has to meet.
-    pub fn ask_to_end(&mut self, signal: i32, stop_signal: StopSignal, deadline: Option<Moment>) {
-        self.forward(SIGSTOP, stop_signal);
+    /// `deadline` is the next that the monitor has to meet. Returns the sockets of a pg_repack that
+    /// got the signal.
+    pub fn ask_to_end(&mut self, signal: i32, deadline: Option<Moment>) -> Option<DeadSockets> {
+        let command = self.processes.command()?;
+        self.forward(SIGSTOP);
         self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(deadline));
-        let pids = Children::without(self.spared).descendants(self.covered(), deadline);
-        self.containers.scan(|| pids.clone());
-        match &self.processes {
-            Processes::Command(job) if self.containers.exist() => {
-                if let Some(command) = job.command() {
-                    let signal = stop_signal.in_place_of(signal, command);
-                    self.containers.ask_to_end(command, signal);
-                }
-            }
-            _ => self.forward(signal, stop_signal),
+        self.containers.search(&self.processes.list(deadline));
+        let repack = self.sockets_of_repack(&[Process::find(command)]);
+        if self.containers.command_of(command) != Some(DockerCommand::OnlyAttaches) {
+            self.forward(signal);
         }
-        self.forward(SIGCONT, stop_signal);
+        self.forward(SIGCONT);
+        repack
     }
 
-    pub fn stop(&mut self, signal: StopSignal, kill_deadline: Option<Moment>) {
+    /// Returns how long the processes took to freeze.
+    pub fn freeze(&mut self, read_timeout: Duration, until: Option<Moment>) -> Duration {
         let began = Moment::now();
-        // The script's parent must not take the freeze for Ctrl-Z either.
-        if let Processes::Script { script, .. } = &self.processes {
-            script.pause(&[], self.spared, &mut self.stopped, kill_deadline);
-        }
-        self.tree().freeze(kill_deadline);
-        self.unsent = Some((signal, 3 * began.elapsed()));
-        self.is_stopping = true;
-        self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(kill_deadline));
-        self.continue_unless_paused(kill_deadline);
+        let frozen = self.processes.freeze(Purpose::Stop, until);
+        let took = began.elapsed();
+        self.containers.search(&frozen);
+        self.read_sockets(Moment::after(read_timeout).capped(until));
+        took
     }
 
-    /// Sends the stop signal if it is still owed, and continues what we have stopped.
-    ///
-    /// Waking a big job and freezing it again takes longer than the first freeze did. If the lease
-    /// leaves no time for that, the job stays frozen until a heartbeat is answered or KILL is due.
-    fn continue_unless_paused(&mut self, kill_deadline: Option<Moment>) {
-        if self.pause.is_some() {
-            return;
-        }
-        let has_time = |(_, needed): &mut (StopSignal, Duration)| {
-            kill_deadline.is_none_or(|deadline| deadline.remaining() > *needed)
-        };
-        if let Some((signal, _)) = self.unsent.take_if(has_time) {
-            let frozen = self.tree().frozen();
-            self.containers.scan(|| frozen.clone());
-            if self.containers.exist() {
-                self.containers.stop(&frozen, |pid| signal.for_process(pid));
-            } else {
-                self.tree().stop(signal);
+    /// Returns the sockets of any pg_repack that got the signal.
+    pub fn signal_tree(&mut self) -> Option<DeadSockets> {
+        let frozen = self.processes.known().unwrap_or_default();
+        let repack = self.sockets_of_repack(frozen);
+        self.processes.signal(frozen, self.stop_signal, |pid| {
+            match self.containers.command_of(pid) {
+                Some(DockerCommand::OnlyAttaches | DockerCommand::RunsPlugin) => None,
+                _ => Some(Program::of(pid).stop_signal(self.stop_signal)),
             }
-            let (pids, group) = self.tree().take_frozen();
-            self.stopped.adopt(pids, group);
-        }
-        if self.unsent.is_none() {
-            self.stopped.resume();
-        }
+        });
+        repack
     }
 
-    pub fn kill(&mut self, kill_deadline: Option<Moment>) {
-        let is_first = !self.was_killed;
-        self.was_killed = true;
-        let until = Moment::after(READ_BEFORE_KILL).capped(kill_deadline);
-        if self.unsent.take().is_none() && is_first && !until.has_passed() {
-            self.tree().freeze(Some(until));
-            self.read_sockets(until);
-        }
-        self.tree().kill();
+    /// A nested pglock counts as a Docker client, since it keeps its own key for the container too.
+    pub fn kill(&mut self, spares_clients: bool) -> Event {
+        let frozen = self.processes.freeze(Purpose::Kill, None);
+        self.containers.search(&frozen);
+        let is_client = |pid| {
+            self.containers.command_of(pid).is_some()
+                || (self.containers.exist() && is_holding_monitor(pid))
+        };
+        let clients = frozen.iter().any(|it| is_client(it.pid));
+        let others = frozen.iter().any(|it| !is_client(it.pid));
+        let signal_for = |pid| (!spares_clients || !is_client(pid)).then_some(SIGKILL);
+        self.processes.signal(&frozen, SIGKILL, signal_for);
+        Event::Killed { clients, others }
     }
 
-    fn tree(&mut self) -> &mut dyn Tree {
-        match &mut self.processes {
-            Processes::Command(job) => job,
-            // A paused process leaves the script's tree if its parent is killed.
-            Processes::Script { script, tree, .. } => tree.get_or_insert_with(|| {
-                script.tree(
-                    self.spared,
-                    self.nested
-                        .iter()
-                        .copied()
-                        .chain(self.stopped.running_pids()),
-                )
-            }),
+    fn sockets_of_repack(&self, processes: &[Process]) -> Option<DeadSockets> {
+        let mut inodes = Vec::new();
+        for process in processes {
+            if Program::of(process.pid) == Program::PgRepack {
+                inodes.extend(sys::process_sockets(process.pid).unwrap_or_default());
+            }
         }
+        if inodes.is_empty() {
+            return None;
+        }
+        let mut sockets = self.sockets.as_ref()?.so_far();
+        sockets.by_inode.retain(|inode, _| inodes.contains(inode));
+        Some(sockets)
     }
 
     /// What the job's sessions can be found by, unless it can have none.
@@ -413,8 +301,8 @@ impl<'a> JobHandle<'a> {
 
     /// Before a message: has it go where the script's do, while the script is there to ask.
     pub fn prepare_stderr(&self) {
-        if let Processes::Script { script, stderr, .. } = &self.processes {
-            script.borrow_stderr(*stderr);
+        if let Some((script, stderr)) = self.script {
+            script.borrow_stderr(stderr);
         }
     }
 }

@@ -4,7 +4,6 @@
 //! `parent` is the process that the caller sees.
 
 mod channel;
-mod containers;
 mod job_handle;
 pub mod lock_handle;
 pub mod machine;
@@ -13,7 +12,6 @@ mod notify_relay;
 mod parent;
 mod plan;
 mod real_system;
-mod shutdown_watch;
 
 use std::process::ExitStatus;
 use std::time::Duration;

@@ -20,6 +20,7 @@ use crate::connecting::last_answer_at;
 use crate::job;
 use crate::job::command::ProcessGroupPolicy;
 use crate::job::dead_man_switch::DeadManSwitch;
+use crate::job::pause::Pause;
 use crate::job::signals::{Inherited, Recipient, Signals};
 use crate::job::spared::{OwnServer, Spared};
 use crate::lock::messages::{LockEvent, Order, Progress};
@@ -35,6 +36,7 @@ use crate::report::{self, messages};
 use crate::script::follow::Script;
 use crate::script::tunnel;
 use crate::sessions::evidence::JobEnd;
+use crate::sessions::sockets::found::DeadSockets;
 use crate::sys::{self, Variable, WakeTimer};
 use crate::time::{Moment, WaitPolicy};
 
@@ -140,7 +142,7 @@ impl<'a> Monitor<'a> {
                 self.pending
                     .extend(last_answer_at().map(Event::ServerAnswered));
             }
-            let has_containers = self.job.as_ref().map(JobHandle::has_containers);
+            let has_containers = self.job.as_ref().map(|job| job.containers.exist());
             self.pending.extend(has_containers.map(Event::Containers));
             for event in std::mem::take(&mut self.pending)
                 .into_iter()
@@ -157,12 +159,19 @@ impl<'a> Monitor<'a> {
     }
 
     fn wait_for_events(&mut self) {
+        // Once the job is getting KILL, no other deadline is left to meet.
+        let busy_until = self
+            .machine
+            .kill_deadline()
+            .filter(|_| !self.machine.is_killing());
+        let keep = self.machine.keep();
+        let job_due = self.job.as_mut().and_then(|job| job.keep(keep, busy_until));
         let must_poll_script = self.script.is_some_and(|script| script.end.is_none());
         let deadlines = [
             self.machine.next_deadline(),
             self.report.due(),
             self.notify_relay.as_ref().and_then(NotifyRelay::due),
-            self.job.as_ref().and_then(JobHandle::due),
+            job_due,
             must_poll_script.then(|| Moment::after(SCRIPT_POLL)),
         ];
         let until = deadlines.into_iter().flatten().min();
@@ -194,7 +203,7 @@ impl<'a> Monitor<'a> {
         {
             control.serve();
             if let Some(job) = &mut self.job {
-                job.nested = control.clients().collect();
+                job.processes.nested = control.clients().collect();
             }
             self.pending
                 .push_back(Event::NestedClients(control.clients().next().is_some()));
@@ -213,18 +222,11 @@ impl<'a> Monitor<'a> {
         if self.parent.is_some_and(|parent| is_ready(parent.as_fd())) {
             self.hear_parent();
         }
-        if let Some(job) = &mut self.job {
-            if let Some(sockets) = &mut job.sockets {
-                sockets.start_if_due();
-            }
-            let changes = job.poll(self.machine.kill_deadline());
-            if let Some(status) = changes.exited {
+        for event in self.job.iter_mut().flat_map(|job| job.poll(busy_until)) {
+            if let Event::CommandExited(_) = event {
                 self.report.command_ended();
-                self.pending.push_back(Event::CommandExited(status));
             }
-            if changes.emptied {
-                self.pending.push_back(Event::TreeEmpty);
-            }
+            self.pending.push_back(event);
         }
         if let Some(relay) = &mut self.notify_relay {
             relay.pass_on();
@@ -309,19 +311,19 @@ impl<'a> Monitor<'a> {
     /// It has to be found before the job can stop it.
     fn find_server(&mut self) {
         if let Some(grant) = self.lock.grant() {
-            let found = OwnServer::find(grant.info.keys[0].backend, grant.server_port);
-            self.spared.server = found.or(self.spared.server);
+            let found = OwnServer::find(grant.info.keys[0].backend);
+            self.spared.server = found.or(self.spared.server.take());
         }
     }
 
     fn publish_spared(&mut self) {
         if let Some(job) = &mut self.job {
-            job.spare(self.spared);
+            job.processes.spared = self.spared.clone();
         }
         if let Some(parent) = self.parent
             && self.spared != Spared::default()
         {
-            parent.send(ToParent::Spare(self.spared));
+            parent.send(ToParent::Spare(self.spared.clone()));
         }
     }
 
@@ -361,25 +363,34 @@ impl<'a> Monitor<'a> {
                     self.pending.push_back(Event::StartFailed(failure));
                 }
             }
-            (Action::Forward(signal), Some(job)) => job.forward(signal, self.plan.stop_signal()),
-            (Action::AskToEnd(signal), Some(job)) => job.ask_to_end(
-                signal,
-                self.plan.stop_signal(),
-                self.machine.lock_deadline(),
-            ),
-            (Action::StopTree, Some(job)) => {
-                job.stop(self.plan.stop_signal(), kill_deadline);
+            (Action::Forward(signal), Some(job)) => job.forward(signal),
+            (Action::AskToEnd(signal), Some(job)) => {
+                let repack = job.ask_to_end(signal, self.machine.lock_deadline());
+                self.cancel_index_builds(repack);
             }
             (Action::Pause, Some(job)) => {
-                let server_port = self.lock.grant().map_or(0, |grant| grant.server_port);
-                job.pause(&self.plan.login, server_port, kill_deadline);
+                let mut ports = self.plan.login.settings.ports();
+                ports.extend(self.lock.grant().map(|grant| grant.server_port));
+                let (pause, programs) = Pause::begin(&mut job.processes, &ports, kill_deadline);
+                job.pause = Some(pause);
+                self.pending.push_back(Event::Paused(programs));
                 self.report.job_paused(true);
             }
             (Action::Resume, Some(job)) => {
-                job.resume(kill_deadline);
+                job.pause = None;
                 self.report.job_paused(false);
             }
-            (Action::KillTree, Some(job)) => job.kill(kill_deadline),
+            (Action::Freeze { read_timeout }, Some(job)) => {
+                let took = job.freeze(read_timeout, kill_deadline);
+                self.pending.push_back(Event::Frozen(took));
+            }
+            (Action::SignalTree, Some(job)) => {
+                let repack = job.signal_tree();
+                self.cancel_index_builds(repack);
+            }
+            (Action::KillTree { spares_clients }, Some(job)) => {
+                self.pending.push_back(job.kill(spares_clients));
+            }
             (Action::EndSessions(end), _) => self.end_sessions(end),
             (Action::DismissClients, _) => {
                 // A daemon that the job left on purpose is left alone.
@@ -409,8 +420,9 @@ impl<'a> Monitor<'a> {
                 | Action::Resume
                 | Action::Forward(_)
                 | Action::AskToEnd(_)
-                | Action::StopTree
-                | Action::KillTree,
+                | Action::Freeze { .. }
+                | Action::SignalTree
+                | Action::KillTree { .. },
                 None,
             ) => {}
         }
@@ -478,14 +490,14 @@ impl<'a> Monitor<'a> {
         let began_at = Moment::now();
         match &plan.work {
             Work::Script(script) => {
-                self.job = Some(JobHandle::follow(script, self.switch)?);
+                self.job = Some(JobHandle::follow(plan, script, self.switch)?);
                 if let Some(parent) = &self.parent {
                     parent.send(ToParent::Holding);
                 }
                 if let Some(socket) = self.lock.socket() {
                     let until = self.machine.lock_deadline();
                     self.spared.tunnel =
-                        tunnel::find(script.process.pid, socket, self.spared, until);
+                        tunnel::find(script.process.pid, socket, &self.spared, until);
                 }
             }
             Work::Command(command) => {
@@ -510,6 +522,12 @@ impl<'a> Monitor<'a> {
             job.watch_sockets(plan.login.settings.ports(), began_at);
         }
         Ok(())
+    }
+
+    fn cancel_index_builds(&mut self, repack: Option<DeadSockets>) {
+        if let Some(sockets) = repack {
+            self.lock.order(Order::CancelIndexBuilds(sockets.into()));
+        }
     }
 
     fn end_sessions(&mut self, end: JobEnd) {

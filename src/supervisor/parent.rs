@@ -6,20 +6,21 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use libc::{SIGCONT, SIGHUP};
+use libc::{SIGCONT, SIGHUP, SIGKILL};
 use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, getsid};
 
 use super::channel::{ParentsEnd, ToMonitor, ToParent};
-use super::containers::Containers;
-use super::job_handle::READ_BEFORE_SIGNAL;
+use super::machine::READ_BEFORE_SIGNAL;
 use super::plan::{Plan, Work};
-use crate::job::command::{CommandTree, Unrelated};
+use crate::job::ancestors;
+use crate::job::command::{Command, Unrelated};
+use crate::job::containers::client_command;
 use crate::job::dead_man_switch::DeadManSwitch;
+use crate::job::processes::{Processes, Purpose, Top};
 use crate::job::signals::{Origin, Recipient, RequestsToEnd, Signals, TERMINATING};
 use crate::job::spared::Spared;
 use crate::job::stopped::continue_if_stopped;
-use crate::job::tree::Tree;
 use crate::lock::postgres::orphaned;
 use crate::notice::Notice;
 use crate::outcome::{Failure, Outcome};
@@ -107,40 +108,38 @@ impl Parent<'_> {
         signals: &mut Signals,
     ) -> ExitStatus {
         let mut ancestors = Vec::new();
-        let (mut tree, root): (Box<dyn Tree>, _) = match (&self.plan.work, detached) {
+        let (top, root) = match (&self.plan.work, detached) {
             (Work::Script(script), Some(stderr)) => {
                 script.borrow_stderr(stderr);
-                ancestors = script.ancestors_that_act_on_a_stop();
-                (
-                    Box::new(script.tree(spared, [].into_iter())),
-                    script.socket_root(),
-                )
+                ancestors = ancestors::that_act_on_a_stop(script.process.pid);
+                (script.top(), script.socket_root())
             }
             _ => {
                 let unrelated = self.unrelated.pids();
-                let mut job = CommandTree::orphaned(self.switch.target(), self.unrelated);
-                job.spared = spared;
-                (Box::new(job), Some(Root::Children { unrelated }))
+                let command = Command::orphaned(self.switch.target(), self.unrelated);
+                (Top::Command(command), Some(Root::Children { unrelated }))
             }
         };
+        let mut job = Processes::new(top, spared.clone());
         // A frozen job does no more than a dead one, and its sockets can still be read.
-        tree.freeze(None);
-        let mut containers = Containers::default();
-        containers.scan(|| tree.frozen());
+        let frozen = job.freeze(Purpose::Stop, None);
+        let has_container = frozen.iter().any(|it| client_command(it.pid).is_some());
         let invocation = &self.plan.invocation;
         let began_at = Moment(Process::find(Pid::this()).started);
         let ports = self.plan.login.settings.ports();
         let mut sockets =
-            root.map(|root| SocketWatch::new(Reader::new(root, spared, ports), began_at));
+            root.map(|root| SocketWatch::new(Reader::new(root, spared.clone(), ports), began_at));
         if let Some(sockets) = &mut sockets {
             sockets.read_now(Moment::after(READ_BEFORE_SIGNAL));
         }
         let mut pause = Duration::from_millis(1);
-        while !tree.is_empty(None) {
-            tree.kill();
+        while !job.is_empty(None) {
+            let frozen = job.freeze(Purpose::Kill, None);
+            job.signal(&frozen, SIGKILL, |_| Some(SIGKILL));
             std::thread::sleep(pause);
             pause = (pause * 2).min(Duration::from_secs(1));
         }
+        drop(job);
         // A server that the job started may be in its group.
         self.switch.aim_at(None);
         // The monitor may have stopped them for a pause.
@@ -148,12 +147,14 @@ impl Parent<'_> {
             continue_if_stopped(ancestor);
         }
         report::error(match detached {
-            Some(_) => "pglock's monitor process was killed, so the script has lost its lock",
-            None => "pglock's monitor process was killed; any command that it ran has been stopped",
+            Some(_) => {
+                "pglock's monitor process was killed, so the script has lost its lock; its job got KILL"
+            }
+            None => "pglock's monitor process was killed; any job that it ran got KILL",
         });
 
         let (outcome, subject) = (Outcome::Failed(Failure::Internal), self.plan.subject());
-        if containers.exist() {
+        if has_container {
             messages::show(&subject, &Notice::ContainerLeftRunning);
         }
         let sockets = sockets

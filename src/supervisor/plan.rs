@@ -9,7 +9,6 @@ use super::machine::{self, Policy};
 use crate::backend::redial::Login;
 use crate::invocation::Invocation;
 use crate::job::missing;
-use crate::job::tree::StopSignal;
 use crate::options::JobOptions;
 use crate::outcome::{Failure, Outcome, shell_status};
 use crate::record::row::Ending;
@@ -69,8 +68,8 @@ impl Plan {
         }
     }
 
-    pub(super) fn stop_signal(&self) -> StopSignal {
-        StopSignal(self.job.stop_signal)
+    pub(super) fn stop_signal(&self) -> i32 {
+        self.job.stop_signal.unwrap_or(libc::SIGTERM)
     }
 
     pub(super) fn log(&self, entry: Option<LogEntry>, outcome: Outcome) {

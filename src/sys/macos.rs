@@ -205,7 +205,11 @@ pub fn thread_names(_pid: Pid) -> Vec<String> {
     Vec::new()
 }
 
-pub fn process_sockets(_pid: Pid) -> Option<Vec<u64>> {
+pub fn copy_descriptor(_pid: Pid, _descriptor: i32) -> Option<OwnedFd> {
+    None
+}
+
+pub fn socket_descriptors(_pid: Pid) -> Option<Vec<(i32, u64)>> {
     None
 }
 

@@ -14,7 +14,7 @@ mod tls;
 mod types;
 
 pub use descriptors::*;
-use nix::unistd::gethostname;
+use nix::unistd::{Pid, gethostname};
 pub use os::*;
 pub use process::*;
 pub use signals::*;
@@ -27,4 +27,14 @@ pub fn host_name() -> String {
         .unwrap_or_default()
         .to_string_lossy()
         .into_owned()
+}
+
+/// The inodes of the sockets that the process has open, unless we may not see them.
+pub fn process_sockets(pid: Pid) -> Option<Vec<u64>> {
+    let sockets = socket_descriptors(pid)?;
+    Some(sockets.into_iter().map(|(_, inode)| inode).collect())
+}
+
+pub fn kill_group(group: Pid, signal: i32) {
+    kill(Pid::from_raw(-group.as_raw()), signal);
 }

@@ -3,26 +3,47 @@
 use crate::support::process::{Process, state};
 use crate::support::*;
 
-const WAITS: &str = "keeping 1 in";
+const WAITS: &str = "container still runs; keeping";
+const MAY_RUN_ON: &str = "may run on beside the next job";
 
 /// Each has a client, and must never get as far as `next`.
-const JOBS: [&str; 5] = [
+const JOBS: [&str; 12] = [
     "docker run A",
     "docker exec A",
     "sh -c 'docker run A; echo >next'",
     "sh -c 'docker exec A; echo >next'",
+    "sh -c 'docker \"$@\"; echo >next' wrapper exec A",
+    "sh -c 'until docker \"$@\"; do echo >next; done' retry run A",
+    "bash -c 'docker run A | cat; echo >next'",
+    "bash -c 'output=$(docker run A | cat); echo >next'",
+    "bash -c 'output=$(docker exec A); echo >next'",
+    "sh -c 'docker run A | sleep 100'",
     "timeout 100 docker exec A",
+    "perl -e 'open $f, q(docker run A |); 1 while <$f>; open $f, q(>next)'",
 ];
 
-/// The client lives and the lock is held, until the container ends.
+fn with_daemon() -> Server {
+    let server = Server::start();
+    daemon::start(&server, "docker.sock");
+    server
+}
+
+/// The lock is held until the container ends.
 fn keeps_the_lock(shell: &Shell, holder: &Process, key: usize) {
-    let client = shell.await_file("A.in");
-    holder.await_stderr(&format!("keeping {key} in"));
-    throughout(seconds(1), "the client lives", || state(&client).is_some());
-    assert!(shell.is_busy(&key.to_string()));
+    holder.await_stderr(&format!("{WAITS} {key} in"));
+    throughout(seconds(1), "the lock", || shell.is_busy(&key.to_string()));
     shell.open("A");
     until("the end of the job", || shell.processes().is_empty());
     assert!(!shell.is_busy(&key.to_string()) && !shell.has("next"));
+    assert!(!holder.stderr().contains(MAY_RUN_ON));
+}
+
+#[track_caller]
+fn assert_is_whole(output: &str) {
+    let count = output.lines().count();
+    let numbered: String = (1..count).map(|n| format!("{n}\n")).collect();
+    assert!(count > 1);
+    assert_eq!(output, numbered + "end\n");
 }
 
 #[test]
@@ -37,6 +58,7 @@ fn no_request_to_stop_frees_the_lock_under_a_container() {
     for (options, signal) in requests {
         in_parallel(JOBS.into_iter().enumerate(), |(key, job)| {
             let shell = server.in_subdirectory();
+            daemon::start(&shell, "docker.sock");
             let holder = shell.start(&format!("pglock --kill-after .3 {options} {key} -- {job}"));
             shell.await_file("A.in");
             let mut _evictor = None;
@@ -45,20 +67,24 @@ fn no_request_to_stop_frees_the_lock_under_a_container() {
                 None => _evictor = Some(server.start(&format!("pglock --evict {key}"))),
             }
             keeps_the_lock(&shell, &holder, key);
-            let passed_on = if job.contains("run") { "TERM\n" } else { "" };
-            assert_eq!(shell.read("A.signals"), passed_on, "{job} {signal:?}");
+            if job == "docker run A" {
+                assert_eq!(shell.read("A.signals"), "TERM\n", "{signal:?}");
+            }
         });
     }
 }
 
 #[test]
 #[ignore = "needs make"]
-fn make_neither_ends_the_client_nor_goes_on() {
+fn make_runs_no_further_line() {
     let server = Server::start();
-    // Under `exec`, make gets its signal only after the client has gone.
-    for recipe in ["docker run A", "docker exec A\n\tsleep 100"] {
+    for command in ["run", "exec"] {
         let shell = server.in_subdirectory();
-        shell.write("Makefile", &format!("all:\n\t{recipe}\n\techo >next\n"));
+        daemon::start(&shell, "docker.sock");
+        shell.write(
+            "Makefile",
+            &format!("all:\n\tdocker {command} A\n\techo >next\n"),
+        );
         let holder = shell.start("pglock --kill-after .3 --signal TERM 1 make");
         shell.await_file("A.in");
         holder.signal(SIGTERM);
@@ -67,44 +93,43 @@ fn make_neither_ends_the_client_nor_goes_on() {
 }
 
 #[test]
-fn a_client_gets_each_signal_once() {
-    let server = Server::start();
-    let holder = server.start("pglock --kill-after .3 1 docker run A");
-    server.await_file("A.in");
-    for signal in [SIGINT, SIGTERM, SIGINT, SIGTERM] {
-        holder.repeat_signal(signal);
-    }
-    keeps_the_lock(&server, &holder, 1);
-    assert_eq!(server.read("A.signals"), "INT\nTERM\n");
+fn the_same_signal_twice_ends_the_wait_and_two_different_ones_do_not() {
+    let jobs = [
+        "docker run A",
+        "docker exec A",
+        "timeout 100 docker exec A",
+        "sh -c 'docker exec A; echo >next'",
+        "sh -c 'trap : INT TERM; docker exec A; echo >next'",
+    ];
+    in_parallel(jobs, |job| {
+        let server = with_daemon();
+        let mut holder = server.start(&format!("pglock --kill-after .3 1 {job}"));
+        server.await_file("A.in");
+        holder.signal(SIGTERM);
+        holder.await_stderr(WAITS);
+        holder.repeat_signal(SIGINT);
+        throughout(seconds(1), job, || holder.is_running());
+        holder.signal(SIGTERM);
+        assert_ne!(holder.finish().says(MAY_RUN_ON).status, 0);
+        until("the client's end", || server.processes().is_empty());
+        assert!(!server.is_busy("1") && !server.has("next"));
+    });
 }
 
 #[test]
-fn nor_does_a_stop_signal_that_cannot_be_passed_on() {
-    let server = Server::start();
-    let holder = server.start("pglock --kill-after .3 --signal KILL 1 docker run A");
-    server.await_file("A.in");
+fn a_client_gets_no_kill_as_its_stop_signal() {
+    let server = with_daemon();
+    let holder = server.start("pglock --signal KILL 1 docker run A");
+    let client = server.await_file("A.in");
     holder.signal(SIGTERM);
-    keeps_the_lock(&server, &holder, 1);
-}
-
-#[test]
-fn a_script_gets_its_grace_after_the_container() {
-    let server = Server::start();
-    server.write(
-        "job",
-        "trap 'sleep .5; echo >cleaned; exit' TERM; docker exec A",
-    );
-    let holder = server.start("pglock --kill-after 2 1 sh job");
-    server.await_file("A.in");
-    holder.signal(SIGKILL);
     holder.await_stderr(WAITS);
-    server.open("A");
-    server.await_file("cleaned");
+    assert!(state(&client).is_some() && !holder.stderr().contains("KILL"));
+    keeps_the_lock(&server, &holder, 1);
 }
 
 #[test]
 fn a_script_that_outlasts_a_signal_gets_all_of_the_output() {
-    let server = Server::start();
+    let server = with_daemon();
     server.write(
         "job",
         "trap : TERM; output=$(docker exec A); echo \"$output\"",
@@ -114,53 +139,59 @@ fn a_script_that_outlasts_a_signal_gets_all_of_the_output() {
     holder.signal(SIGTERM);
     holder.await_stderr(WAITS);
     server.open("A");
-    let output = holder.finish().exits(0).stdout;
-    let numbered: String = (1..output.lines().count())
-        .map(|n| format!("{n}\n"))
-        .collect();
-    assert!(output.starts_with("1\n"));
-    assert_eq!(output, numbered + "end\n");
+    assert_is_whole(&holder.finish().exits(0).stdout);
 }
 
 #[test]
 fn a_stop_leaves_no_hole_in_what_a_client_writes_to_a_pipe() {
-    let server = Server::start();
+    let server = with_daemon();
     server.write("job", "trap '' TERM; docker exec A | cat >out");
-    let holder = server.start("pglock --max-runtime .5 --kill-after 30 1 sh job");
-    holder.await_stderr("--max-runtime");
-    let count = server.read("out").lines().count();
-    until("more output", || {
-        server.read("out").lines().count() > count + 50
-    });
+    let holder = server.start("pglock --kill-after 30 --signal TERM 1 sh job");
+    let lines = || server.read("out").lines().count();
+    until("some output", || lines() > 0);
+    holder.signal(SIGTERM);
+    let count = lines();
+    until("more output", || lines() > count + 50);
     server.open("A");
-    holder.finish().exits(124);
-    let output = server.read("out");
-    let numbered: String = (1..output.lines().count())
-        .map(|n| format!("{n}\n"))
-        .collect();
-    assert_eq!(output, numbered + "end\n");
+    holder.finish();
+    assert_is_whole(&server.read("out"));
+}
+
+#[test]
+fn a_reader_that_ends_after_a_trapped_signal_hangs_no_script() {
+    let server = with_daemon();
+    server.write(
+        "job",
+        "trap : TERM; docker exec A | gate reader; echo >after",
+    );
+    let holder = server.start("pglock --kill-after .3 1 sh job");
+    server.await_file("A.in");
+    holder.signal(SIGTERM);
+    holder.await_stderr(WAITS);
+    server.open("reader");
+    server.await_file("after");
+    keeps_the_lock(&server, &holder, 1);
 }
 
 #[test]
 fn a_script_can_stop_its_own_container() {
-    let server = Server::start();
+    let server = with_daemon();
     let holder = server
         .start("pglock --max-runtime 1 1 -c 'trap \"echo >A.go\" TERM; docker exec A & wait'");
-    holder.finish().exits(124).never_says(WAITS);
+    holder.finish().exits(124).never_says("container");
 }
 
 #[test]
 fn a_client_that_only_watches_is_stopped_like_any_process() {
-    let server = Server::start();
-    server
-        .run("pglock --max-runtime .5 1 -c 'docker logs A & wait'")
+    with_daemon()
+        .run("pglock --max-runtime .5 1 -c 'docker logs start & wait'")
         .exits(124)
         .never_says("container");
 }
 
 #[test]
 fn a_script_under_hold_keeps_the_lock_for_its_container() {
-    let server = Server::start();
+    let server = with_daemon();
     let script = server.start("pglock --kill-after .3 --hold 1 && docker exec A; echo >next");
     server.await_file("A.in");
     let elsewhere = server.in_subdirectory();
@@ -170,8 +201,18 @@ fn a_script_under_hold_keeps_the_lock_for_its_container() {
 }
 
 #[test]
+fn a_nested_pglock_keeps_its_own_key_too() {
+    let server = with_daemon();
+    let holder = server.start("pglock --kill-after .3 1 pglock --kill-after .3 2 docker exec A");
+    server.await_file("A.in");
+    holder.signal(SIGKILL);
+    holder.await_stderr(&format!("{WAITS} 1 in"));
+    keeps_the_lock(&server, &holder, 2);
+}
+
+#[test]
 fn a_revoked_lock_is_taken_back_and_kept() {
-    let server = Server::start();
+    let server = with_daemon();
     let holder = server.start("pglock --kill-after 0 1 docker run A");
     server.await_file("A.in");
     server.control("restart");
@@ -181,11 +222,11 @@ fn a_revoked_lock_is_taken_back_and_kept() {
 
 #[test]
 fn pglock_says_so_when_it_cannot_keep_the_lock() {
-    let server = Server::start();
+    let server = with_daemon();
     let relay = Relay::to(server.port);
     let cut_off = server
         .over_tcp(relay.port)
-        .start("pglock --ttl 3 1 docker run A");
+        .start("pglock --ttl 3 --kill-after 1 1 docker run A");
     let killed = server.start("pglock 2 docker run B");
     server.await_file("A.in");
     server.await_file("B.in");
@@ -193,6 +234,27 @@ fn pglock_says_so_when_it_cannot_keep_the_lock() {
     killed.signal_monitor(SIGKILL);
     for (holder, status) in [(cut_off, 75), (killed, 70)] {
         let output = holder.finish().exits(status);
-        output.says("may run on").never_says("keeping");
+        output.says(MAY_RUN_ON).says("KILL").never_says(WAITS);
     }
+}
+
+#[test]
+#[ignore = "needs Python and script"]
+fn it_says_so_when_it_cannot_follow_a_container() {
+    let job = "pglock --signal TERM 1 timeout 100 docker exec A";
+    let lines = [
+        format!("DOCKER_SOCKET=tunnel.sock {job}"),
+        format!("refuse.py AF_NETLINK {job}"),
+        format!("script -qec 'sh -c \"{job} 2>said\"' /dev/null; cat said >&2"),
+    ];
+    in_parallel(lines, |line| {
+        let server = with_daemon();
+        daemon::start(&server, "tunnel.sock");
+        let holder = server.start(&line);
+        let client = server.await_file("A.in");
+        let _evictor = server.start("pglock --evict 1");
+        until("the client's end", || state(&client).is_none());
+        server.open("A");
+        holder.finish().says("cannot see whether its container has");
+    });
 }

@@ -193,3 +193,46 @@ fn cont_is_passed_on_and_ends_no_waiter() {
     waiter.finish().exits(0);
     assert_eq!(server.read("log"), "idle\nbusy\n");
 }
+
+/// timeout(1) signals its child, and then its own process group.
+#[test]
+fn a_request_to_end_that_comes_twice_at_once_is_passed_on_once() {
+    let server = Server::start();
+    server.write(
+        "job",
+        "trap 'echo >>got' TERM; gate job & until wait; do :; done",
+    );
+    let holder = server.start("pglock 1 bash job");
+    server.await_file("job.in");
+    holder.signal(SIGTERM);
+    std::thread::sleep(seconds(1) / 50);
+    holder.signal_group(SIGTERM);
+    server.await_file("got");
+    throughout(seconds(1), "one TERM", || server.read("got") == "\n");
+    holder.signal(SIGTERM);
+    until("a later TERM", || server.read("got") == "\n\n");
+}
+
+#[test]
+fn kill_is_always_told_of() {
+    let server = Server::start();
+    for (options, why) in [
+        (
+            "--kill-after .1",
+            "it still ran 100ms after its stop signal",
+        ),
+        ("--signal KILL", "that is its --signal"),
+    ] {
+        let output = server.run(&format!(
+            "pglock -q --max-runtime .5 {options} 1 stubborn A"
+        ));
+        let output = output
+            .exits(124)
+            .says(&format!("sent KILL to the job, because {why}"));
+        assert_eq!(output.stderr.matches("KILL").count(), 1);
+    }
+    server
+        .run("pglock --max-runtime .1 1 sleep 100")
+        .exits(124)
+        .never_says("KILL");
+}

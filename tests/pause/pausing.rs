@@ -80,6 +80,7 @@ fn a_job_whose_key_another_client_keeps_never_runs_again_and_its_sql_is_ended() 
             .finish()
             .exits(75)
             .says("will not run again")
+            .says("sent KILL to the job, because another client has 1")
             .never_says(GOES_ON);
         assert_eq!(
             (scene.server.read("log"), scene.server.sql(WORKING)),
@@ -198,7 +199,7 @@ fn a_second_signal_kills_a_paused_job() {
             .holder
             .finish()
             .exits(status)
-            .says("killing the paused job");
+            .says("sent KILL to the job, because pglock got a second signal");
         assert_eq!(scene.server.turns(), "A");
     });
 }

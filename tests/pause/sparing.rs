@@ -2,6 +2,7 @@
 
 use crate::support::pause::{GOES_ON, PAUSED, Scene};
 use crate::support::process::state;
+use crate::support::statements::{WORK, WORKING};
 use crate::support::*;
 
 /// Runs the rest of a line as the server's owner.
@@ -55,19 +56,79 @@ fn nor_if_the_lock_goes_through_a_pooler() {
     restart_beside_a_replication_client(server, pooler.port, "127.0.0.1");
 }
 
-#[test]
-fn a_replication_client_is_paused_while_nothing_shuts_down() {
-    let job = "mkdir wal; pg_receivewal -h $PWD -p $DIRECT -D wal & echo $! >client; sh work";
-    let server = Server::start();
-    let line = format!("DIRECT={} pglock 1 -c '{job}'", server.port);
-    let scene = Scene::on(server, &line);
-    scene
-        .server
-        .await_sql("SELECT state FROM pg_stat_replication", "streaming");
-    scene.revoke();
+/// Returns the client's pid once it is streaming from `source`.
+fn beside_a_replication_client(server: Server, source: Option<&Server>) -> (Scene, String) {
+    let port = source.unwrap_or(&server).port;
+    let job = format!(
+        "mkdir wal; pg_receivewal -h 127.0.0.1 -p {port} -D wal & echo $! >client; sh work"
+    );
+    let scene = Scene::on(server, &format!("pglock --ttl 20 1 -c '{job}'"));
+    let source = source.unwrap_or(&scene.server);
+    source.await_sql("SELECT state FROM pg_stat_replication", "streaming");
     let client = scene.server.await_file("client");
-    until("its pause", || state(&client) == Some('T'));
-    throughout(seconds(1), "its pause", || state(&client) == Some('T'));
+    (scene, client)
+}
+
+fn stays_paused(pid: &str) {
+    until("its pause", || state(pid) == Some('T'));
+    throughout(seconds(1), "its pause", || state(pid) == Some('T'));
+}
+
+#[test]
+fn a_replication_client_is_paused_in_a_silence() {
+    let (scene, client) = beside_a_replication_client(Server::start(), None);
+    scene.relay.set_silent(true);
+    scene.holder.await_stderr(PAUSED);
+    stays_paused(&client);
+}
+
+#[test]
+fn so_is_another_servers_when_the_locks_connection_ends() {
+    let other = Server::start();
+    let (scene, client) = beside_a_replication_client(Server::start(), Some(&other));
+    scene.revoke();
+    stays_paused(&client);
+}
+
+#[test]
+fn a_smart_shutdown_lets_no_other_client_run_and_the_pause_asks_the_server_nothing() {
+    let server = Server::with_settings("log_connections = on");
+    let job = format!(
+        "psql -h 127.0.0.1 -p {} -c \"{WORK}\" & echo $! >client; sh work",
+        server.port
+    );
+    let scene = Scene::on(server, &format!("pglock 1 -c '{job}'"));
+    scene.server.await_sql(WORKING, 1);
+    let (mut admin, backend) = (scene.server.client(), scene.server.holders(1));
+    scene.relay.retarget(closed_port());
+    scene.server.as_owner("pg_ctl stop -m smart -W -D data");
+    until("the shutdown", || {
+        scene.server.log().contains("smart shutdown request")
+    });
+    let logins = || scene.server.log().matches("connection received").count();
+    let before = logins();
+    admin
+        .batch_execute(&format!("SELECT pg_terminate_backend({backend})"))
+        .unwrap();
+    scene.holder.await_stderr(PAUSED);
+    stays_paused(&scene.server.await_file("client"));
+    assert_eq!(logins(), before);
+}
+
+#[test]
+fn a_script_that_is_called_postgres_is_paused_in_the_data_directory_too() {
+    let server = Server::start();
+    server.write(
+        "postgres",
+        "#!/bin/sh\necho $$ >namesake; cd data; while :; do sleep .1; done",
+    );
+    let scene = Scene::on(
+        server,
+        "chmod +x postgres; exec pglock 1 -c './postgres & sh work'",
+    );
+    let namesake = scene.server.await_file("namesake");
+    scene.revoke();
+    stays_paused(&namesake);
 }
 
 #[test]
@@ -100,6 +161,8 @@ fn stopping_a_job_spares_the_locks_server_and_no_other() {
         .flat_map(|it| [(it, SIGTERM), (it, SIGKILL)]);
     in_parallel(cases, |(start, signal)| {
         let (server, other) = (Server::with_record(), Server::unstarted(""));
+        // It has the same port, on a socket of its own.
+        other.configure(&format!("port = {}\nlisten_addresses = ''", server.port));
         let (owner, dir) = (as_owner(), other.dir.display());
         server.write(
             "postgres",
@@ -127,14 +190,57 @@ fn stopping_a_job_spares_the_locks_server_and_no_other() {
 }
 
 #[test]
-fn a_server_that_is_left_down_is_reported() {
+fn a_job_that_has_left_the_server_down_is_told_to_start_it() {
     let server = Server::start();
+    // It keeps the shutdown, and so pg_ctl, waiting until the job has been paused.
+    let mut session = server.client();
+    let backend: i32 = session
+        .query_one("SELECT pg_backend_pid()", &[])
+        .unwrap()
+        .get(0);
+    server.ok(&format!("kill -STOP {backend}"));
     let stop = format!("{} pg_ctl stop -D data", as_owner());
-    server
-        .run(&format!("pglock --ttl 3 1 -c \"{stop}; gate job\""))
+    let holder = server.start(&format!("pglock --ttl 3 1 -c \"{stop}; gate job\""));
+    let output = holder.finish();
+    server.ok(&format!("kill -CONT {backend}"));
+    output
         .exits(75)
         .says("is still down")
         .says("start it by hand");
+}
+
+#[test]
+fn no_other_job_is() {
+    let server = Server::start();
+    let holder = server.hold("--ttl 3 1", "job");
+    server.control("stop");
+    holder
+        .finish()
+        .exits(75)
+        .says("is still down")
+        .never_says("by hand");
+}
+
+#[test]
+fn a_job_that_closes_or_drops_the_locks_database_is_told_of_lock_db() {
+    let kick = "SELECT pg_terminate_backend($PGLOCK_BACKEND_PID)";
+    let changes = [
+        "ALTER DATABASE app ALLOW_CONNECTIONS false",
+        "ALTER DATABASE app CONNECTION LIMIT 0",
+        "REVOKE CONNECT ON DATABASE app FROM PUBLIC",
+        "DROP DATABASE app WITH (FORCE)",
+    ];
+    in_parallel(changes, |change| {
+        let server = Server::start();
+        server.sql("CREATE DATABASE app");
+        server.sql("CREATE ROLE locker LOGIN");
+        let job = format!("psql -d postgres -c \"{change}\" -c \"{kick}\"; gate job");
+        server
+            .run(&format!("pglock -U locker -d app --ttl 3 1 -c '{job}'"))
+            .exits(75)
+            .says("--lock-db")
+            .never_says("is still down");
+    });
 }
 
 #[test]

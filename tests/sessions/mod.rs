@@ -2,6 +2,7 @@
 
 mod other_clients;
 mod own_end;
+mod repack;
 mod stopped_jobs;
 mod through_proxies;
 mod uncertain_statements;

@@ -325,41 +325,6 @@ fn a_run_with_no_sql_sends_nothing_more() {
 }
 
 #[test]
-#[ignore = "needs pg_repack"]
-fn a_stopped_pg_repack_leaves_no_trigger() {
-    let server = Server::with_repack();
-    server.sql(
-        "CREATE EXTENSION pg_repack; CREATE TABLE big (id int PRIMARY KEY); INSERT INTO big VALUES (1);
-         CREATE FUNCTION slow(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
-           IF current_setting('application_name') = 'pg_repack' THEN PERFORM pg_sleep(600); END IF; RETURN $1; END $$;
-         CREATE INDEX ON big (slow(id))",
-    );
-    server.write(
-        "repack.sh",
-        "#!/bin/sh\npg_repack -d postgres -t big\necho done\n",
-    );
-    server.ok("chmod +x repack.sh");
-    let _bystander = bystander(&server, &server);
-    let left = "SELECT (SELECT count(*) FROM pg_trigger WHERE tgname = 'repack_trigger'), count(*) FROM pg_tables WHERE schemaname = 'repack'";
-    for job in ["./repack.sh", "pg_repack -d postgres -t big"] {
-        for stop in ["term", "--signal TERM", "--max-runtime 3", "revoke"] {
-            let options = if stop.starts_with('-') { stop } else { "" };
-            let holder = server.start(&format!("pglock {options} 12345 -- {job}"));
-            server.await_sql("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pg_repack' AND wait_event = 'PgSleep'", 1);
-            assert_eq!(server.sql(left), "1|2");
-            match stop {
-                "term" | "--signal TERM" => holder.signal(SIGTERM),
-                "revoke" => server.revoke(12345),
-                _ => {}
-            }
-            let output = holder.finish();
-            assert_eq!(server.sql(left), "0|0", "{output:?}");
-        }
-    }
-    assert_eq!(server.sql(STANDING_BY), "1");
-}
-
-#[test]
 #[ignore = "needs Python"]
 fn a_connection_that_the_server_was_slow_to_accept_is_ended() {
     let server = Server::start();

@@ -2,6 +2,7 @@
 
 pub mod cancels;
 pub mod certificates;
+pub mod daemon;
 pub mod impostor;
 pub mod pause;
 pub mod pooler;

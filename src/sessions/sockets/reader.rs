@@ -9,6 +9,7 @@ use nix::unistd::Pid;
 use super::exchange::ExchangeHistory;
 use super::found::{Sockets, WatchedSocket};
 use crate::job::monitor_name::is_monitor;
+use crate::job::programs::Program;
 use crate::job::spared::Spared;
 use crate::job::tree::Children;
 use crate::sessions::evidence::{JobSocket, SocketAddress, Traffic};
@@ -55,7 +56,7 @@ enum OtherSocket {
 
 /// What a process shows of being a client of PostgreSQL.
 struct Client {
-    name: String,
+    program: Program,
     is_pglock: bool,
     /// The numbers in `PGPORT` and in PostgreSQL's URLs.
     ports: Vec<u16>,
@@ -138,8 +139,8 @@ impl Reader {
 
     /// Each socket with a process that has it, and whether every process could be read.
     fn open_sockets(&self) -> (HashMap<u64, Pid>, bool) {
-        let children = Children::without(self.spared);
-        let mut pids = match &self.root {
+        let children = Children::without(&self.spared);
+        let roots: Vec<Pid> = match &self.root {
             Root::Children { unrelated } => children
                 .of(Pid::this())
                 .into_iter()
@@ -147,7 +148,8 @@ impl Reader {
                 .collect(),
             Root::Script(pid) => vec![*pid],
         };
-        children.walk(&pids.clone(), None, |pid| pids.push(pid));
+        let mut pids = Vec::new();
+        children.walk(&roots, None, |pid| pids.push(pid));
         let (mut open, mut is_complete) =
             (HashMap::new(), sys::process_sockets(Pid::this()).is_some());
         for pid in pids {
@@ -183,7 +185,7 @@ impl Reader {
                 } else {
                     None
                 };
-                match peer.filter(|it| String::from_utf8_lossy(&it.name).contains(".s.PGSQL.")) {
+                match peer.filter(|it| it.postgres_port().is_some()) {
                     Some(it) => Ok((
                         SocketAddress::Unix {
                             name: it.name.clone(),
@@ -246,7 +248,7 @@ impl Reader {
 
     /// Any socket counts if a statement began as it sent. This one counts for later statements too.
     fn is_database(&self, client: &Client, peer: SocketAddr) -> bool {
-        let is_tool = client.name == "psql" || client.name.starts_with("pg_");
+        let is_tool = client.program.is_postgres_client();
         is_tool || self.ports.contains(&peer.port()) || client.ports.contains(&peer.port())
     }
 }
@@ -290,7 +292,7 @@ impl Client {
             .filter(about_postgres)
             .flat_map(|word| word.split(|c: char| !c.is_ascii_digit()));
         Self {
-            name: sys::process_name(pid).unwrap_or_default(),
+            program: Program::of(pid),
             is_pglock: is_monitor(pid),
             ports: numbers.filter_map(|number| number.parse().ok()).collect(),
         }

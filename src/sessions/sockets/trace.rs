@@ -31,6 +31,20 @@ impl DeadSockets {
     /// Call it after reading the server's sessions, so that the client of each is seen here if it
     /// lives.
     pub fn trace(&self, own_socket: BorrowedFd<'_>, own_backend: i32) -> JobSessions {
+        self.trace_all(own_socket, own_backend, false)
+    }
+
+    /// For the sockets of a process that is still alive.
+    pub fn trace_open(&self, own_socket: BorrowedFd<'_>, own_backend: i32) -> JobSessions {
+        self.trace_all(own_socket, own_backend, true)
+    }
+
+    fn trace_all(
+        &self,
+        own_socket: BorrowedFd<'_>,
+        own_backend: i32,
+        is_alive: bool,
+    ) -> JobSessions {
         let (tcp, unix) = (open_tcp_sockets(), sys::unix_sockets());
         let (knows_tcp, knows_unix) = (tcp.is_some(), unix.is_some());
         let tables = Tables {
@@ -52,6 +66,7 @@ impl DeadSockets {
             // A connection that is open now is somebody else's: a daemon has it, the job inherited
             // it, or its port has been used again.
             match socket.address {
+                _ if is_alive => {}
                 SocketAddress::Unix { .. } if self.has_daemons && !knows_unix => return None,
                 SocketAddress::Tcp { .. } if self.has_daemons && !knows_tcp => return None,
                 SocketAddress::Unix { .. } if tables.unix.contains_key(inode) => return None,

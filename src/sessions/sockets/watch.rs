@@ -88,6 +88,10 @@ impl SocketWatch {
     /// Stops reading, and returns all that was seen.
     pub fn finish(&mut self) -> DeadSockets {
         self.state = WatchState::Finished;
+        self.so_far()
+    }
+
+    pub fn so_far(&self) -> DeadSockets {
         let mut sockets = self
             .seen
             .lock()

@@ -1,46 +1,35 @@
-//! Keeping the lock for a container that the job has started.
+//! Keeping the lock for a container that the job is attached to.
 
-use std::time::Duration;
-
-use super::state::{Evidence, JobState, Machine};
+use super::state::{Evidence, Machine};
 use crate::notice::Notice;
 use crate::outcome::LossReason;
 use crate::time::Moment;
 
-/// How often to look whether a client has gone, which need not be our child. KILL is put off by as
-/// much at a time.
-pub const CONTAINER_POLL: Duration = Duration::from_millis(100);
-
 impl Machine {
-    pub(super) fn on_containers(&mut self, now: Moment, any: bool) {
-        let had_any = std::mem::replace(&mut self.run.has_containers, any);
-        if any && !had_any && self.run.is_paused {
-            self.report(Notice::ContainerNotPaused);
-        }
-        // A script runs its trap only now.
-        if had_any
-            && !any
-            && self.run.killed_at.is_none()
-            && let JobState::Stopping(stopping) = &mut self.job
-            && let Some(grace_until) = &mut stopping.grace_until
-        {
-            *grace_until = now + self.policy.lock.lease.kill_after;
-        }
-    }
-
-    /// KILL would end only the client, and the lock would be freed while the container runs.
-    pub(super) fn can_wait_for_container(&self, now: Moment) -> bool {
-        self.run.has_containers
-            && self.run.killed_at.is_none()
-            && self.run.evidence != Some(Evidence::Taken)
+    /// While this holds, a Docker client gets no KILL. That would end only the client.
+    pub(super) fn may_wait_for_container(&self, now: Moment) -> bool {
+        self.run.evidence != Some(Evidence::Taken)
             && self.run.loss != Some(LossReason::OuterHolderLost)
             && self.kill_deadline().is_none_or(|deadline| now < deadline)
+            && !self.has_given_up_container(now)
     }
 
-    pub(super) fn wait_for_container(&mut self) {
-        if !self.run.waits_for_container {
-            self.run.waits_for_container = true;
+    pub(super) fn has_given_up_container(&self, now: Moment) -> bool {
+        self.run.give_up_container_at.is_some_and(|at| at <= now)
+    }
+
+    pub(super) fn tell_of_wait_for_container(&mut self) {
+        if !self.run.told_of_container_wait {
+            self.run.told_of_container_wait = true;
             self.report(Notice::WaitingForContainer);
+        }
+    }
+
+    pub(super) fn tell_if_container_is_left(&mut self, now: Moment) {
+        let is_left = self.run.has_container && !self.may_wait_for_container(now);
+        if is_left && !self.run.told_of_container_left {
+            self.run.told_of_container_left = true;
+            self.report(Notice::ContainerLeftRunning);
         }
     }
 }

@@ -1,7 +1,9 @@
 //! What goes into the machine, and what comes out.
 
 use std::process::ExitStatus;
+use std::time::Duration;
 
+use crate::job::programs::Program;
 use crate::job::signals::{Received, Recipient};
 use crate::lock::messages::{LockEvent, Release};
 use crate::notice::Notice;
@@ -44,8 +46,20 @@ pub enum Event {
     CommandExited(ExitStatus),
     /// Not one process of the job is left.
     TreeEmpty,
-    /// Whether the job is known to have a Docker client, whose container no signal of ours reaches.
+    /// The answer to [`Action::Pause`], with the programs that the job runs.
+    Paused(Vec<Program>),
+    /// The answer to [`Action::Freeze`], with how long that took.
+    Frozen(Duration),
+    /// The answer to [`Action::KillTree`], with the kinds of process that it found.
+    Killed {
+        clients: bool,
+        others: bool,
+    },
+    /// Whether the job is known to be attached to a container, which no signal of ours reaches. That
+    /// is looked for before each signal.
     Containers(bool),
+    /// A Docker client has ended, and its container cannot be followed.
+    LostTrackOfContainer,
     /// Whether any nested pglock is connected.
     NestedClients(bool),
     UnlockRequested,
@@ -81,9 +95,15 @@ pub enum Action {
     Forward(i32),
     /// The same, for a signal that may end it. CONT follows, in case it is stopped.
     AskToEnd(i32),
-    /// Send the stop signal to the whole tree.
-    StopTree,
-    KillTree,
+    /// Send STOP to the whole tree, and read its sockets, which a signal may close.
+    Freeze {
+        read_timeout: Duration,
+    },
+    /// Send the stop signal to the frozen tree.
+    SignalTree,
+    KillTree {
+        spares_clients: bool,
+    },
     /// End what the job left running on the server.
     /// It can come a second time, with `Failed` in place of `Succeeded`.
     EndSessions(JobEnd),
@@ -96,4 +116,15 @@ pub enum Action {
         outcome: Outcome,
         last: bool,
     },
+}
+
+/// How the job's processes are to be kept between actions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    Running,
+    Paused {
+        spares_replication: bool,
+    },
+    /// For a stop signal that is yet to be sent.
+    Frozen,
 }

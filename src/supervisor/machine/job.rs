@@ -1,22 +1,17 @@
-//! The job's states: starting it, watching it, and making sure that nothing of it is left.
+//! The job's states: starting it, watching it, and ending its run.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use super::containers::CONTAINER_POLL;
 use super::events::{Action, WorkKind};
-use super::state::{Evidence, JobState, Machine, ParentSync, Stopping};
+use super::state::{JobState, Machine, ParentSync};
 use crate::notice::Notice;
 use crate::outcome::{Failure, LossReason, Outcome};
-use crate::sessions::evidence::JobEnd;
 use crate::time::Moment;
 
 /// How long to wait for the parent to relay its signals. It may be stopped.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(1);
-/// How often to poll a tree that is being stopped. Not all of it is our children.
-const STOP_POLL: Duration = Duration::from_millis(10);
-const KILL_WARNING_AFTER: Duration = Duration::from_secs(5);
 
 impl Machine {
     pub(super) fn advance_job(&mut self, now: Moment) {
@@ -27,10 +22,10 @@ impl Machine {
             }
             JobState::Running { .. } => self.watch_command(now),
             JobState::Exited { status, sync } => self.watch_descendants(now, status, sync),
-            JobState::Stopping(_) | JobState::EndingSessions(_) | JobState::Gone => {}
+            JobState::Stopping { .. } | JobState::EndingSessions(_) | JobState::Gone => {}
         }
-        if let JobState::Stopping(stopping) = self.job {
-            self.keep_stopping(now, stopping);
+        if let JobState::Stopping { step, next_poll } = self.job {
+            self.keep_stopping(now, step, next_poll);
         }
         if let JobState::EndingSessions(wait) = self.job {
             self.watch_sessions(now, wait);
@@ -111,6 +106,11 @@ impl Machine {
         } else if let Some(limit) = self.exceeded_runtime(now) {
             self.report(Notice::MaxRuntimeReached(limit));
             self.stop(now, Outcome::TimedOut);
+        } else if self.run.has_container
+            && self.has_given_up_container(now)
+            && let Some(signal) = self.shutdown
+        {
+            self.stop(now, Outcome::Stopped(ExitStatus::from_raw(signal)));
         } else if self
             .run
             .remind_at
@@ -118,8 +118,8 @@ impl Machine {
             .is_some()
             && let Some(signal) = self.shutdown
         {
-            if self.can_wait_for_container(now) {
-                self.wait_for_container();
+            if self.run.has_container {
+                self.tell_of_wait_for_container();
             } else {
                 self.report(Notice::StillRunning { signal });
             }
@@ -190,7 +190,7 @@ impl Machine {
                 };
             }
             // With --signal, a signal stops the tree, and the status is still the command's.
-            JobState::Stopping(_) if matches!(self.run.outcome, Some(Outcome::Stopped(_))) => {
+            JobState::Stopping { .. } if matches!(self.run.outcome, Some(Outcome::Stopped(_))) => {
                 self.run.outcome = Some(Outcome::Stopped(status));
             }
             _ => {}
@@ -221,88 +221,6 @@ impl Machine {
         }
     }
 
-    /// The stop signal, then KILL after `--kill-after` or when the lease demands it.
-    pub(super) fn stop(&mut self, now: Moment, outcome: Outcome) {
-        self.run.outcome = Some(outcome);
-        self.job = JobState::Stopping(Stopping {
-            grace_until: None,
-            next_poll: now,
-            warned: false,
-        });
-    }
-
-    fn keep_stopping(&mut self, now: Moment, stopping: Stopping) {
-        self.note_late_loss();
-        // Safeguard: the lock is kept while any process of the job lives.
-        if !self.run.tree_empty {
-            return self.signal_tree(now, stopping);
-        }
-        self.report(Notice::JobStopped);
-        if let Some(Evidence::ConnectionEndedAt(_)) = self.run.evidence {
-            self.report(Notice::ServerStillDown);
-        }
-        self.end_sessions(now, JobEnd::Stopped);
-    }
-
-    fn signal_tree(&mut self, now: Moment, mut stopping: Stopping) {
-        let is_in_doubt = self.doubt(now).is_some();
-        if self.run.is_hurried || (is_in_doubt && self.run.evidence == Some(Evidence::Taken)) {
-            stopping.grace_until = Some(now.capped(stopping.grace_until));
-        } else if !is_in_doubt && stopping.grace_until.is_none() {
-            self.actions.push(Action::StopTree);
-            // Sending it is what finds the job's containers, so KILL is decided at the next tick.
-            stopping.grace_until = Some(now + self.policy.lock.lease.kill_after);
-            stopping.next_poll = now;
-            self.job = JobState::Stopping(stopping);
-            return;
-        }
-        if stopping.grace_until.is_some_and(|until| until <= now)
-            && self.can_wait_for_container(now)
-        {
-            self.wait_for_container();
-            stopping.grace_until = Some(now + CONTAINER_POLL);
-        }
-        let kill_at = stopping
-            .grace_until
-            .into_iter()
-            .chain(self.kill_deadline())
-            .min()
-            .unwrap_or(now);
-        if now < kill_at {
-            stopping.next_poll = if is_in_doubt {
-                kill_at
-            } else if self.run.has_containers {
-                kill_at.min(now + CONTAINER_POLL)
-            } else {
-                kill_at.min(now + STOP_POLL)
-            };
-        } else {
-            if self.run.has_containers && self.run.killed_at.is_none() {
-                self.report(Notice::ContainerLeftRunning);
-            }
-            let killed_at = *self.run.killed_at.get_or_insert(now);
-            stopping.grace_until = Some(kill_at);
-            // Safeguard: the job gets KILL by the end of its grace, and of the lease.
-            self.actions.push(Action::KillTree);
-            let overdue = now.since(killed_at);
-            stopping.next_poll = now + (overdue / 4).clamp(STOP_POLL, Duration::from_secs(1));
-            if overdue >= KILL_WARNING_AFTER && !stopping.warned {
-                stopping.warned = true;
-                self.report(Notice::SurvivesKill);
-            }
-        }
-        self.job = JobState::Stopping(stopping);
-    }
-
-    /// The lock was lost while the job was being stopped for another reason.
-    pub(super) fn note_late_loss(&mut self) {
-        if let Some(reason) = self.run.loss.clone()
-            && self.run.outcome.replace(Outcome::Lost) != Some(Outcome::Lost)
-        {
-            self.report(Notice::LostWhileStopping(reason));
-        }
-    }
-
     pub(super) fn end_job(&mut self, now: Moment) {
         let outcome = self.run.outcome.unwrap_or(Outcome::Lost);
         let started = self.run.started && self.run.taken_at.is_some();
@@ -328,9 +246,14 @@ impl Machine {
                 .runs_until
                 .into_iter()
                 .chain(self.run.remind_at)
+                .chain(
+                    self.run
+                        .give_up_container_at
+                        .filter(|&at| self.last_tick_at < at),
+                )
                 .min(),
             JobState::Exited { .. } => self.run.runs_until,
-            JobState::Stopping(stopping) => Some(stopping.next_poll),
+            JobState::Stopping { next_poll, .. } => Some(next_poll),
             JobState::EndingSessions(wait) => self.sessions_deadline(wait),
             JobState::NotStarted | JobState::Gone => None,
         }

@@ -5,8 +5,8 @@
 //! order within a batch cannot start a job that a signal in the same batch forbids, or stop one
 //! whose heartbeat in the same batch was answered.
 //!
-//! Start at [`Machine::handle`]. `lock`, `job`, `pause`, `sessions`, `containers` and `signals`
-//! each have the rules for one part.
+//! Start at [`Machine::handle`]. `lock`, `job`, `pause`, `stop`, `containers`, `sessions` and
+//! `signals` each have the rules for one part.
 
 mod containers;
 mod events;
@@ -16,12 +16,14 @@ mod pause;
 mod sessions;
 mod signals;
 mod state;
+mod stop;
 
+use crate::notice::Notice;
 use crate::outcome::{LossReason, Outcome};
 use crate::time::Moment;
-pub use containers::CONTAINER_POLL;
-pub use events::{Action, Event, Policy, WorkKind};
+pub use events::{Action, Event, Keep, Policy, WorkKind};
 pub use state::Machine;
+pub use stop::READ_BEFORE_SIGNAL;
 
 impl Machine {
     pub fn handle(&mut self, now: Moment, event: Event) -> Vec<Action> {
@@ -47,7 +49,11 @@ impl Machine {
             }
             Event::CommandExited(status) => self.on_command_exited(status),
             Event::TreeEmpty => self.run.tree_empty = true,
-            Event::Containers(any) => self.on_containers(now, any),
+            Event::Paused(programs) => self.on_paused(&programs),
+            Event::Frozen(took) => self.on_frozen(took),
+            Event::Killed { clients, others } => self.on_killed(clients, others),
+            Event::Containers(any) => self.run.has_container = any,
+            Event::LostTrackOfContainer => self.report(Notice::ContainerNotFollowed),
             Event::NestedClients(any) => self.run.nested_clients = any,
             Event::UnlockRequested => self.run.unlock_requested = true,
             Event::ScriptEnded => self.script_ended = true,

@@ -6,8 +6,9 @@
 
 use std::time::Duration;
 
-use super::events::Action;
-use super::state::{Evidence, JobState, Machine};
+use super::events::{Action, Keep};
+use super::state::{Evidence, JobState, Machine, StopStep};
+use crate::job::programs::Program;
 use crate::notice::{Doubt, Notice};
 use crate::time::Moment;
 
@@ -68,9 +69,44 @@ impl Machine {
     fn can_pause(&self) -> bool {
         let is_alive = matches!(
             self.job,
-            JobState::Running { .. } | JobState::Exited { .. } | JobState::Stopping(_)
+            JobState::Running { .. } | JobState::Exited { .. } | JobState::Stopping { .. }
         );
-        is_alive && !self.run.tree_empty && self.run.killed_at.is_none()
+        is_alive && !self.run.tree_empty && !self.is_killing()
+    }
+
+    pub fn is_killing(&self) -> bool {
+        matches!(
+            self.job,
+            JobState::Stopping {
+                step: StopStep::Killing { .. },
+                ..
+            }
+        )
+    }
+
+    pub fn keep(&self) -> Keep {
+        match self.job {
+            // A shutdown of the lock's server begins by ending our connection.
+            _ if self.run.is_paused => Keep::Paused {
+                spares_replication: matches!(
+                    self.run.evidence,
+                    Some(Evidence::ConnectionEndedAt(_))
+                ),
+            },
+            JobState::Stopping {
+                step: StopStep::Freezing | StopStep::Frozen { .. },
+                ..
+            } => Keep::Frozen,
+            _ => Keep::Running,
+        }
+    }
+
+    pub(super) fn on_paused(&mut self, programs: &[Program]) {
+        if programs.contains(&Program::Docker) {
+            self.report(Notice::ContainerNotPaused);
+        }
+        self.run.may_have_stopped_server =
+            programs.contains(&Program::PgCtl) || programs.contains(&Program::Systemctl);
     }
 
     pub(super) fn pause_if_in_doubt(&mut self, now: Moment) {
@@ -82,7 +118,7 @@ impl Machine {
             self.run.asked_in_pause_at = None;
             self.actions.push(Action::Pause);
             // Otherwise the line about the loss tells of the pause.
-            if self.run.loss.is_none() || matches!(self.job, JobState::Stopping(_)) {
+            if self.run.loss.is_none() || matches!(self.job, JobState::Stopping { .. }) {
                 self.report(Notice::Paused(doubt));
             }
         }
@@ -99,7 +135,7 @@ impl Machine {
             self.actions.push(Action::Resume);
             self.report(Notice::Resumed {
                 is_confirmed: self.pause_time().is_some_and(|time| now < time),
-                is_stopping: matches!(self.job, JobState::Stopping(_)),
+                is_stopping: matches!(self.job, JobState::Stopping { .. }),
             });
         }
         if !self.run.is_paused && matches!(self.job, JobState::Running { .. }) {

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use super::events::Action;
 use super::state::{JobState, Lock, Machine, SessionWait};
-use crate::job::signals::Recipient;
 use crate::notice::Notice;
 use crate::outcome::Outcome;
 use crate::sessions::cleanup::CleanupNotice;
@@ -136,22 +135,6 @@ impl Machine {
             }
             self.run.is_hurried |= !wait.may_have_sql && self.shutdown.is_some();
             self.end_job(now);
-        }
-    }
-
-    pub(super) fn hurry_sessions(&mut self, now: Moment, signal: i32, recipient: Recipient) {
-        let wait = match &mut self.job {
-            JobState::EndingSessions(wait) => Some(wait),
-            _ => None,
-        };
-        let can_only_wait = wait.as_ref().is_some_and(|wait| wait.can_only_wait);
-        let patience = self
-            .requests_to_end
-            .add(signal, recipient, now, can_only_wait);
-        if let Some(wait) = wait
-            && let Some(patience) = patience
-        {
-            wait.give_up_at = Some((now + patience).capped(wait.give_up_at));
         }
     }
 }

@@ -17,9 +17,9 @@ use crate::time::Moment;
 impl Machine {
     pub(super) fn on_signal(&mut self, now: Moment, signal: Received, recipient: Recipient) {
         if self.asks_to_end(signal) {
-            self.hurry_sessions(now, signal.number, recipient);
+            self.end_waits_on_repeat(now, signal.number, recipient);
         }
-        if self.is_duplicate(now, signal.number, recipient) {
+        if self.is_duplicate(now, signal, recipient) {
             return;
         }
         if self.run.is_paused && self.asks_to_end(signal) {
@@ -31,7 +31,7 @@ impl Machine {
             }
             JobState::Running { .. }
             | JobState::Exited { .. }
-            | JobState::Stopping(_)
+            | JobState::Stopping { .. }
             | JobState::EndingSessions(_) => {
                 if self.asks_to_end(signal) {
                     self.shutdown.get_or_insert(signal.number);
@@ -46,11 +46,28 @@ impl Machine {
         }
     }
 
+    /// The same signal twice ends the wait for the job's SQL, and for its container.
+    fn end_waits_on_repeat(&mut self, now: Moment, signal: i32, recipient: Recipient) {
+        let can_only_wait = match self.job {
+            JobState::EndingSessions(wait) => wait.can_only_wait,
+            _ => self.run.told_of_container_wait || self.run.is_paused,
+        };
+        let Some(patience) = self
+            .requests_to_end
+            .add(signal, recipient, now, can_only_wait)
+        else {
+            return;
+        };
+        let limit = match &mut self.job {
+            JobState::EndingSessions(wait) => &mut wait.give_up_at,
+            _ if self.run.has_container || self.run.is_paused => &mut self.run.give_up_container_at,
+            _ => return,
+        };
+        *limit = Some((now + patience).capped(*limit));
+    }
+
     /// A paused job may not run to clean up, so the only way to end it now is KILL.
     fn ask_paused_job_to_end(&mut self, now: Moment, signal: i32) {
-        if self.can_wait_for_container(now) {
-            return self.wait_for_container();
-        }
         let Some(first_at) = self.run.asked_in_pause_at else {
             self.run.asked_in_pause_at = Some(now);
             return self.report(Notice::SignalHeld { signal });
@@ -59,16 +76,20 @@ impl Machine {
             return;
         }
         self.run.is_hurried = true;
-        self.report(Notice::KillingPausedJob { signal });
-        if !matches!(self.job, JobState::Stopping(_)) {
+        if !matches!(self.job, JobState::Stopping { .. }) {
             self.stop(now, Outcome::Stopped(ExitStatus::from_raw(signal)));
         }
     }
 
-    /// A signal that reaches both processes close together was sent once, to both.
-    fn is_duplicate(&mut self, now: Moment, number: i32, recipient: Recipient) -> bool {
+    /// A signal that reaches both processes close together was sent once, to both. So was a request
+    /// to end that reaches one of them twice, as from timeout(1).
+    fn is_duplicate(&mut self, now: Moment, signal: Received, recipient: Recipient) -> bool {
+        let (number, asks_to_end) = (signal.number, self.asks_to_end(signal));
         let recent = &mut self.recent_signals;
         recent.retain(|&(.., when)| now.since(when) < COPY_WINDOW);
+        if asks_to_end && recent.iter().any(|&(other, ..)| other == number) {
+            return true;
+        }
         let first = recent
             .iter()
             .position(|&(other, by, _)| other == number && by != recipient);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::events::{Action, Policy};
 use crate::job::signals::{Recipient, RequestsToEnd};
-use crate::notice::Notice;
+use crate::notice::{KillReason, Notice};
 use crate::outcome::{LossReason, Outcome};
 use crate::sessions::evidence::JobEnd;
 use crate::time::Moment;
@@ -49,8 +49,12 @@ pub(super) struct Run {
     pub(super) asked_in_pause_at: Option<Moment>,
     /// A signal has asked that nothing be waited for that need not be.
     pub(super) is_hurried: bool,
-    /// When the job first got KILL.
-    pub(super) killed_at: Option<Moment>,
+    /// Why the job gets KILL, until the user has been told.
+    pub(super) untold_kill: Option<KillReason>,
+    pub(super) told_of_survivor: bool,
+    /// Whether the job was running a program that stops servers when it was paused.
+    pub(super) may_have_stopped_server: bool,
+    pub(super) is_database_closed: bool,
     pub(super) outcome: Option<Outcome>,
     /// Whether to wait for the lock again afterwards, unless asked to end.
     pub(super) repeat: bool,
@@ -63,9 +67,14 @@ pub(super) struct Run {
     /// When to say that the command has outlasted a request to end.
     pub(super) remind_at: Option<Moment>,
     pub(super) tree_empty: bool,
-    pub(super) has_containers: bool,
-    /// Whether the user has been told that the lock is kept for one.
-    pub(super) waits_for_container: bool,
+    pub(super) has_container: bool,
+    /// Whether the last KILL found no process but Docker clients.
+    pub(super) has_only_clients: bool,
+    pub(super) has_killed_clients: bool,
+    /// Set by a repeated signal.
+    pub(super) give_up_container_at: Option<Moment>,
+    pub(super) told_of_container_wait: bool,
+    pub(super) told_of_container_left: bool,
     pub(super) nested_clients: bool,
     pub(super) unlock_requested: bool,
 }
@@ -107,7 +116,10 @@ pub(super) enum JobState {
         status: ExitStatus,
         sync: ParentSync,
     },
-    Stopping(Stopping),
+    Stopping {
+        step: StopStep,
+        next_poll: Moment,
+    },
     EndingSessions(SessionWait),
     Gone,
 }
@@ -121,11 +133,19 @@ pub(super) enum ParentSync {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Stopping {
-    /// `None` until the stop signal has been sent, which waits while the lock is in doubt.
-    pub(super) grace_until: Option<Moment>,
-    pub(super) next_poll: Moment,
-    pub(super) warned: bool,
+pub(super) enum StopStep {
+    /// A stop waits while the lock is in doubt.
+    NotBegun,
+    Freezing,
+    Frozen {
+        took: Duration,
+    },
+    Signalled {
+        grace_until: Moment,
+    },
+    Killing {
+        since: Moment,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]

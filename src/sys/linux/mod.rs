@@ -128,3 +128,18 @@ pub fn watch_process(pid: Pid) -> Option<OwnedFd> {
     // SAFETY: the descriptor is new, and nothing else owns it.
     Some(unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }
+
+/// A copy of another process's descriptor. It needs Linux 5.6, and the right to trace the process.
+pub fn copy_descriptor(pid: Pid, descriptor: i32) -> Option<OwnedFd> {
+    // A filter such as systemd's `SystemCallFilter=@system-service` kills a process for this call.
+    let status = process_text(Pid::this(), "status")?;
+    if status.contains("\nSeccomp:\t2") {
+        return None;
+    }
+    let process = watch_process(pid)?;
+    // SAFETY: pidfd_getfd touches no memory.
+    let copy = unsafe { libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), descriptor, 0) };
+    let copy = Errno::result(copy).ok()?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Some(unsafe { OwnedFd::from_raw_fd(copy as i32) })
+}

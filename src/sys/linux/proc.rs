@@ -103,21 +103,21 @@ pub fn thread_names(pid: Pid) -> Vec<String> {
     names.map(|name| name.trim_end().to_owned()).collect()
 }
 
-/// The inodes of the sockets that the process has open, unless we may not see them.
-pub fn process_sockets(pid: Pid) -> Option<Vec<u64>> {
-    let (directory, mut inodes) = (process_file(pid, "fd")?, Vec::new());
+/// The descriptor and the inode of each socket that the process has open, unless we may not see them.
+pub fn socket_descriptors(pid: Pid) -> Option<Vec<(i32, u64)>> {
+    let (directory, mut sockets) = (process_file(pid, "fd")?, Vec::new());
     for fd in numbers_in(directory.clone())? {
         match fs::read_link(directory.join(fd.to_string())) {
             Ok(target) => {
                 if let Ok(FDTarget::Socket(inode)) = target.to_string_lossy().parse() {
-                    inodes.push(inode);
+                    sockets.push((fd, inode));
                 }
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(_) => return None,
         }
     }
-    Some(inodes)
+    Some(sockets)
 }
 
 pub fn shares_our_network(pid: Pid) -> bool {

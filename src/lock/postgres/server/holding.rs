@@ -15,6 +15,7 @@ use crate::lock::postgres::{holding, locks};
 use crate::lock::server::{HolderPoll, Holding};
 use crate::sessions::cleanup::{Cleanup, CleanupProgress};
 use crate::sessions::evidence::ServerClock;
+use crate::sessions::repack;
 use crate::sessions::sockets::found::DeadSockets;
 use crate::sys;
 use crate::time::Moment;
@@ -60,6 +61,14 @@ impl Holding for RealServer<'_> {
             self.timestamps = Some(holding::take_timestamps(self.backend()?, lock, timeout)?);
         }
         holding::show_message(self.backend()?, invocation)
+    }
+
+    fn cancel_index_builds(
+        &mut self,
+        sockets: &DeadSockets,
+        clock: Option<ServerClock>,
+    ) -> Result<(), DbError> {
+        repack::cancel_index_builds(self.backend()?, sockets, clock)
     }
 
     fn end_job_sessions(

@@ -1,0 +1,163 @@
+//! The containers that a job is attached to. They descend from Docker's daemon, so only a client and
+//! its connection show that one still runs.
+//!
+//! A wrapper or a broken pipe can end the client. So its connections are copied before each signal,
+//! and shut down for writing once it no longer has them. The daemon then closes an idle one at once,
+//! and an attached one when the container's process ends, unless that has a terminal.
+
+use std::collections::HashMap;
+use std::io::{self, IsTerminal};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use nix::unistd::Pid;
+
+use super::command_line::{DockerCommand, docker_command};
+use super::programs::Program;
+use crate::sys::{self, Process};
+use crate::time::Moment;
+
+/// The time between looks grows from the first of these to the second. A client that was only just
+/// starting makes its connection soon after the signal.
+const PERIODS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(100)];
+const DAEMON_SOCKETS: [&str; 2] = ["docker.sock", "podman.sock"];
+
+#[derive(Default)]
+pub struct Containers {
+    clients: Vec<DockerClient>,
+    /// Each lasts until its thread has read to the end.
+    streams: Vec<Weak<UnixStream>>,
+    searched_at: Option<Moment>,
+}
+
+struct DockerClient {
+    process: Process,
+    command: DockerCommand,
+    /// Our copies of its connections, by inode.
+    copies: HashMap<u64, UnixStream>,
+    /// Whether a copy will tell when the container ends.
+    is_followed: bool,
+    /// Whether the job has any other process, which could end it.
+    has_company: bool,
+}
+
+pub fn client_command(pid: Pid) -> Option<DockerCommand> {
+    if Program::of(pid) != Program::Docker {
+        return None;
+    }
+    docker_command(&sys::arguments(pid)?)
+}
+
+impl Containers {
+    /// Call it before a signal, with all of the job's processes.
+    pub fn search(&mut self, job: &[Process]) {
+        for &process in job {
+            if self.command_of(process.pid).is_none()
+                && let Some(command) = client_command(process.pid)
+            {
+                self.clients.push(DockerClient {
+                    process,
+                    command,
+                    copies: HashMap::new(),
+                    is_followed: false,
+                    has_company: false,
+                });
+            }
+        }
+        let has_company = job.iter().any(|it| self.command_of(it.pid).is_none());
+        for client in &mut self.clients {
+            client.has_company |= has_company;
+            client.copy_connections();
+        }
+        self.searched_at = Some(Moment::now());
+    }
+
+    pub fn command_of(&self, pid: Pid) -> Option<DockerCommand> {
+        let client = self.clients.iter().find(|it| it.process.pid == pid);
+        client.map(|it| it.command)
+    }
+
+    pub fn exist(&self) -> bool {
+        !self.clients.is_empty() || !self.streams.is_empty()
+    }
+
+    /// When to call [`Self::poll`].
+    pub fn due(&self) -> Option<Moment> {
+        let period = (self.searched_at?.elapsed() / 20).clamp(PERIODS[0], PERIODS[1]);
+        self.exist().then(|| Moment::after(period))
+    }
+
+    /// Returns whether a client has ended whose container we cannot follow.
+    pub fn poll(&mut self) -> bool {
+        self.streams.retain(|stream| stream.strong_count() > 0);
+        let mut has_lost_track = false;
+        for mut client in std::mem::take(&mut self.clients) {
+            let is_running = client.process.is_running();
+            let open = if is_running {
+                client.copy_connections();
+                sys::process_sockets(client.process.pid)
+            } else {
+                Some(Vec::new())
+            };
+            let is_closed = |inode: &u64| open.as_ref().is_some_and(|it| !it.contains(inode));
+            for (_, copy) in client.copies.extract_if(|inode, _| is_closed(inode)) {
+                match read_to_end(copy) {
+                    Ok(stream) => self.streams.push(stream),
+                    Err(_) => has_lost_track = true,
+                }
+            }
+            if is_running {
+                self.clients.push(client);
+            } else if client.command != DockerCommand::RunsPlugin {
+                has_lost_track |= client.has_company && !client.is_followed;
+            }
+        }
+        has_lost_track
+    }
+}
+
+impl Drop for Containers {
+    /// A leader's process goes on, and its threads must not.
+    fn drop(&mut self) {
+        for stream in self.streams.iter().filter_map(Weak::upgrade) {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+impl DockerClient {
+    fn copy_connections(&mut self) {
+        let pid = self.process.pid;
+        for (descriptor, inode) in sys::socket_descriptors(pid).unwrap_or_default() {
+            if !self.copies.contains_key(&inode)
+                && let Some(copy) = sys::copy_descriptor(pid, descriptor).map(UnixStream::from)
+                && leads_to_daemon(&copy)
+            {
+                self.copies.insert(inode, copy);
+                self.is_followed = !sys::copy_descriptor(pid, 0).is_some_and(|it| it.is_terminal());
+            }
+        }
+    }
+}
+
+fn leads_to_daemon(socket: &UnixStream) -> bool {
+    let Ok(peer) = socket.peer_addr() else {
+        return false;
+    };
+    peer.as_pathname()
+        .is_some_and(|path| DAEMON_SOCKETS.iter().any(|name| path.ends_with(name)))
+}
+
+/// What arrives is discarded, so that the container does not block on its output.
+fn read_to_end(copy: UnixStream) -> io::Result<Weak<UnixStream>> {
+    copy.set_nonblocking(false)?;
+    copy.shutdown(Shutdown::Write)?;
+    let stream = Arc::new(copy);
+    let weak = Arc::downgrade(&stream);
+    sys::spawn_thread("container", move || {
+        let _ = io::copy(&mut &*stream, &mut io::sink());
+    })?;
+    Ok(weak)
+}

@@ -1,0 +1,57 @@
+//! Cancelling the index builds of a pg_repack that is being stopped.
+//!
+//! With `--jobs` it acts on no signal until they end, and KILL would leave its trigger on the table.
+//! It is alive and about to clean up, so none of its other statements is touched.
+
+use std::os::fd::AsFd;
+
+use super::activity::{Session, Sessions};
+use super::evidence::{JobSessions, JobSocket, ServerClock, SocketAddress};
+use super::matching::started_during;
+use super::sockets::found::DeadSockets;
+use crate::backend::signal;
+use crate::backend::transaction::Backend;
+use crate::connecting::DbError;
+
+/// `sockets` are pg_repack's own.
+pub fn cancel_index_builds(
+    backend: &mut Backend,
+    sockets: &DeadSockets,
+    clock: Option<ServerClock>,
+) -> Result<(), DbError> {
+    let sessions = Sessions::read(backend, clock)?;
+    let job = sockets.trace_open(backend.connection.socket().as_fd(), backend.pid);
+    let mut builds: Vec<&Session> = sessions.all.iter().collect();
+    builds.retain(|it| it.is_active && it.is_repack_index && is_its_own(it, &sessions, &job));
+    if builds.is_empty() {
+        return Ok(());
+    }
+    let ids: Vec<_> = builds.iter().map(|it| &it.id).collect();
+    let starts: Vec<&str> = builds
+        .iter()
+        .filter_map(|it| it.work[1].as_deref())
+        .collect();
+    signal::cancel_statements(backend, &ids, &starts)
+}
+
+fn is_its_own(build: &Session, sessions: &Sessions, job: &JobSessions) -> bool {
+    let is_proof = |socket: &JobSocket| match socket.address {
+        _ if socket.is_traceable => socket.backend == Some(build.id.pid),
+        SocketAddress::Tcp { local, .. } => {
+            build.client == Some(local) && started_during(build, socket, job)
+        }
+        SocketAddress::Unix { .. } => false,
+    };
+    if job.sockets.iter().any(is_proof) {
+        return true;
+    }
+    // Through a proxy or a socket that cannot be traced, each connection still has a backend that
+    // started with it. If there are no more such backends than connections, none is a stranger's.
+    let is_untraced = |it: &&JobSocket| !it.is_traceable && sessions.may_be_reached_by(it);
+    let untraced: Vec<&JobSocket> = job.sockets.iter().filter(is_untraced).collect();
+    let fits = |session: &&Session| {
+        (&session.name, session.database) == (&build.name, build.database)
+            && untraced.iter().any(|it| started_during(session, it, job))
+    };
+    fits(&build) && sessions.all.iter().filter(fits).count() == untraced.len()
+}

@@ -1,0 +1,80 @@
+//! A pg_repack that is stopped drops its trigger, and another is left alone.
+
+use crate::support::*;
+
+const LEFT: &str =
+    "SELECT count(*) FROM pg_trigger WHERE tgname = 'repack_trigger' AND tgrelid = 'big'::regclass";
+const BUILDING: &str = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
+
+/// Each table has two indexes that pg_repack takes ten minutes to build.
+fn with_slow_indexes() -> Server {
+    let server = Server::with_repack();
+    server.sql(
+        "CREATE EXTENSION pg_repack;
+         CREATE FUNCTION slow(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+           IF current_setting('application_name') = 'pg_repack' THEN PERFORM pg_sleep(600); END IF; RETURN $1; END $$",
+    );
+    for table in ["big", "other"] {
+        server.sql(&format!(
+            "CREATE TABLE {table} (id int PRIMARY KEY); INSERT INTO {table} VALUES (1);
+             CREATE INDEX ON {table} (slow(id)); CREATE INDEX ON {table} (slow(-id))"
+        ));
+    }
+    server
+}
+
+#[test]
+#[ignore = "needs pg_repack"]
+fn a_stopped_pg_repack_leaves_no_trigger() {
+    in_parallel([1, 2], |jobs| {
+        let server = with_slow_indexes();
+        let repack = format!("pg_repack -d postgres -t big -j {jobs}");
+        for job in [format!("sh -c '{repack}; echo done'"), repack] {
+            for stop in ["term", "--signal TERM", "--max-runtime 3", "revoke"] {
+                let options = if stop.starts_with('-') { stop } else { "" };
+                let holder = server.start(&format!("pglock {options} 12345 -- {job}"));
+                server.await_sql(BUILDING, jobs);
+                assert_eq!(server.sql(LEFT), "1");
+                match stop {
+                    "term" | "--signal TERM" => holder.signal(SIGTERM),
+                    "revoke" => server.revoke(12345),
+                    _ => {}
+                }
+                let output = holder.finish().never_says("KILL");
+                let tables = "SELECT count(*) FROM pg_tables WHERE schemaname = 'repack'";
+                assert_eq!(
+                    [server.sql(LEFT), server.sql(tables)],
+                    ["0", "0"],
+                    "{output:?}"
+                );
+            }
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs pg_repack and namespaces"]
+fn on_every_route_and_beside_another_pg_repack() {
+    in_parallel(["socket", "tcp", "proxy", "hidden", "nested"], |route| {
+        let server = with_slow_indexes();
+        let relay = Relay::to(server.port);
+        let (shell, before) = match route {
+            "tcp" => (server.tcp(), ""),
+            "proxy" => (server.over_tcp(relay.port), ""),
+            "hidden" => (server.clone(), HIDDEN),
+            "nested" => (server.clone(), "pglock 1"),
+            _ => (server.clone(), ""),
+        };
+        let _other = shell.start("pg_repack -d postgres -t other -j2");
+        server.await_sql(BUILDING, 2);
+        let job = "pg_repack -d postgres -t big -j2";
+        let holder = shell.start(&format!("{before} pglock --max-runtime 5 1 {job}"));
+        server.await_sql(BUILDING, 4);
+        let output = holder.finish().exits(124).never_says("KILL");
+        assert_eq!(
+            [server.sql(LEFT), server.sql(BUILDING)],
+            ["0", "2"],
+            "{output:?}"
+        );
+    });
+}
