@@ -5,6 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use super::holder::Holder;
+use super::jobs::Job;
 use super::setups::Site;
 use super::{wait_for, watch_for};
 use crate::support::pause::{GOES_ON, PAUSED};
@@ -16,6 +17,8 @@ pub enum Event {
     /// The server answers nobody until the job is paused. The lock is never lost.
     Silence,
     Restart,
+    /// The server refuses logins and keeps its sessions, but for the holder's.
+    SmartShutdown,
     Revocation,
     Signal,
     MaxRuntime,
@@ -24,10 +27,11 @@ pub enum Event {
 }
 
 impl Event {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Nothing,
         Self::Silence,
         Self::Restart,
+        Self::SmartShutdown,
         Self::Revocation,
         Self::Signal,
         Self::MaxRuntime,
@@ -39,7 +43,7 @@ impl Event {
             // The pause comes after 3 s, and TERM after 10 s.
             Self::Silence => "--ttl 12 --kill-after 1",
             // A restart that waits for the job ends with its TERM, after 17 s.
-            Self::Restart => "--ttl 20 --kill-after 1",
+            Self::Restart | Self::SmartShutdown => "--ttl 20 --kill-after 1",
             _ => "--kill-after 1",
         }
     }
@@ -91,6 +95,31 @@ pub fn restart(site: &Site, holder: &Holder) -> Result<Outage, String> {
     Ok(Outage {
         job_worked_on,
         shutdown_outlasted_job,
+    })
+}
+
+/// A replication client runs on, since pglock cannot tell this from a shutdown that waits for it.
+pub fn shut_down_smartly(site: &Site, holder: &Holder, job: Job) -> Result<Outage, String> {
+    let (mut admin, backend) = (site.server.client(), site.server.holders(1));
+    site.server.as_owner("pg_ctl stop -m smart -W -D data");
+    wait_for("the shutdown", || {
+        site.server.log().contains("smart shutdown request")
+    })?;
+    let terminate = format!("SELECT pg_terminate_backend({backend})");
+    admin.batch_execute(&terminate).unwrap();
+    let is_paused = || holder.worker_state() == Some('T');
+    wait_for("the pause", || {
+        holder.has_said(PAUSED) || is_paused() || holder.worker_state().is_none()
+    })?;
+    // Parents are stopped first and continued last, so it takes more than a moment.
+    let is_child_awake = || is_paused() && holder.child_state().is_some_and(|it| it != 'T');
+    let second = Duration::from_secs(1);
+    let child_ran = watch_for(second, is_child_awake) && !watch_for(second, || !is_child_awake());
+    let outage = restart(site, holder)?;
+    Ok(Outage {
+        job_worked_on: outage.job_worked_on || (child_ran && job != Job::Replication),
+        // A pooler may have had a session left on which pglock took the key back.
+        shutdown_outlasted_job: false,
     })
 }
 

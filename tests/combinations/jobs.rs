@@ -11,13 +11,15 @@ pub enum Job {
     Replication,
     Migration,
     Nested,
+    /// A Docker client writes to a pipe beside the work.
+    Pipeline,
     Hold,
     /// A `--hold` script that becomes a program with threads.
     HoldThreads,
 }
 
 impl Job {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Shell,
         Self::Threads,
         Self::ForkStorm,
@@ -27,6 +29,7 @@ impl Job {
         Self::Replication,
         Self::Migration,
         Self::Nested,
+        Self::Pipeline,
         Self::Hold,
         Self::HoldThreads,
     ];
@@ -50,6 +53,10 @@ impl Job {
             Self::Migration => format!("{run} bash work migration"),
             // One borrows the key. The other takes a second key, and has another file name.
             Self::Nested => format!("{run} pglock {lock} 1 -- renamed {lock} 2 -- {work}"),
+            Self::Pipeline => format!(
+                "{run} bash -c './docker exec | (trap \"\" TERM; exec cat >piped) & \
+                 {work}; status=$?; wait; exit $status'"
+            ),
             Self::Hold => format!("{hold} source ./work statement"),
             Self::HoldThreads => format!("{hold} exec {threads}"),
         }

@@ -1,4 +1,4 @@
-//! The three judges. They read only what a run has seen, so they do not care where its server and
+//! The judges. They read only what a run has seen, so they do not care where its server and
 //! its jobs were.
 
 use super::cases::Case;
@@ -20,6 +20,8 @@ pub struct Seen {
     pub ending: Ending,
     /// Who wrote to the log, in order. The job is A, and the next job is B.
     pub turns: String,
+    /// What came through the job's pipeline, if it has one.
+    pub piped: String,
     /// How many of the job's statements were running when the next job started.
     pub statements_left: u32,
     pub outage: Outage,
@@ -82,10 +84,10 @@ pub fn changes_to_the_job(
             ..got.clone()
         },
         // The job did not keep its lock.
-        Event::Restart | Event::Revocation if got.status == 0 => {
+        Event::Restart | Event::SmartShutdown | Event::Revocation if got.status == 0 => {
             return vec!["the job lost its lock, and its status is 0".into()];
         }
-        Event::Restart | Event::Revocation => return Vec::new(),
+        Event::Restart | Event::SmartShutdown | Event::Revocation => return Vec::new(),
     };
     // With or without pglock, make exits 2 if Ctrl-C reaches it just as it reaps a child.
     let is_makes_race = (case.job, case.event) == (Job::Make, Event::Signal)
@@ -98,6 +100,18 @@ pub fn changes_to_the_job(
     } else {
         vec![format!("the job gave {got:?}, and not {expected:?}")]
     }
+}
+
+/// Without pglock, the pipeline counts from 1. However it was stopped, it wrote a start of that.
+pub fn holes(case: Case, seen: &Seen) -> Vec<String> {
+    let counted: String = (1..=seen.piped.lines().count())
+        .map(|n| format!("{n}\n"))
+        .collect();
+    let is_missing = case.job == Job::Pipeline && seen.piped.is_empty();
+    if counted.starts_with(&seen.piped) && !is_missing {
+        return Vec::new();
+    }
+    vec!["what the job's pipeline wrote is no prefix of what it writes without pglock".into()]
 }
 
 pub fn harm_to_others(seen: &Seen) -> Vec<String> {

@@ -1,5 +1,5 @@
-//! Kinds of job, set-ups and events in combination, before three judges: no overlap, no change to a
-//! job that kept its lock, and no harm to the server or its other clients.
+//! Kinds of job, set-ups and events in combination, before these judges: no overlap, no change to a
+//! job that kept its lock, no hole in a stopped job's output, and no harm to the server or its other clients.
 //!
 //! By default every pair of values is run once.
 //!
@@ -74,6 +74,7 @@ fn judge(case: Case, binary: &Path) -> Verdict {
             verdict.faults = [
                 judges::overlaps(case, &seen),
                 judges::changes_to_the_job(case, &seen, |event| run::without_pglock(case, event)),
+                judges::holes(case, &seen),
                 judges::harm_to_others(&seen),
             ]
             .concat();

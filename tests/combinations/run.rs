@@ -26,7 +26,10 @@ pub fn observe(site: &Site, case: Case) -> Result<Seen, String> {
     // Without the record, a job may start in the moment before the holder learns of a revocation.
     // That is a stated limit, so there the next job arrives after that moment.
     let mut next = None;
-    if case.event != Event::Revocation || case.setup.record == Record::WithRecord {
+    // In a smart shutdown it could not log in.
+    let arrives_late = case.event == Event::SmartShutdown
+        || (case.event == Event::Revocation && case.setup.record == Record::NoRecord);
+    if !arrives_late {
         next = Some(start_next(site)?);
     }
 
@@ -40,10 +43,13 @@ pub fn observe(site: &Site, case: Case) -> Result<Seen, String> {
             outage = events::silence(site, &holder)?;
             end_job(site, Event::Nothing, &holder);
         }
-        Event::Restart => {
+        Event::Restart | Event::SmartShutdown => {
             // A restart ends every session, also without pglock.
             errors_of_others = others.finish(site);
-            outage = events::restart(site, &holder)?;
+            outage = match case.event {
+                Event::Restart => events::restart(site, &holder)?,
+                _ => events::shut_down_smartly(site, &holder, case.job)?,
+            };
             await_logins(site)?;
             others = Others::start(site, "second");
         }
@@ -78,6 +84,7 @@ pub fn observe(site: &Site, case: Case) -> Result<Seen, String> {
     Ok(Seen {
         ending,
         turns: site.shell.turns(),
+        piped: site.shell.read("piped"),
         statements_left: next.stdout.trim().parse().unwrap(),
         outage,
         errors_of_others,
