@@ -118,6 +118,18 @@ pub fn docker_command(arguments: &[String]) -> Option<DockerCommand> {
     }
 }
 
+/// For a Docker client. An argument of the container's can make this true too.
+pub fn may_attach_input(arguments: &[String]) -> bool {
+    let has = |is_it: fn(&str) -> bool| arguments.iter().any(|word| is_it(word));
+    if has(|word| word.ends_with("compose")) {
+        return has(|word| ["run", "exec"].contains(&word));
+    }
+    has(|word| match word.strip_prefix("--") {
+        Some(long) => long.starts_with("interactive"),
+        None => word.starts_with('-') && word.contains('i'),
+    })
+}
+
 fn base_name(path: &str) -> &str {
     Path::new(path)
         .file_name()

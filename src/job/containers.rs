@@ -3,7 +3,7 @@
 //!
 //! A wrapper or a broken pipe can end the client. So its connections are copied before each signal,
 //! and shut down for writing once it no longer has them. The daemon then closes an idle one at once,
-//! and an attached one when the container's process ends, unless that has a terminal.
+//! and an attached one when the container's process ends, unless a terminal is attached to its input.
 
 use std::collections::HashMap;
 use std::io::{self, IsTerminal};
@@ -12,9 +12,10 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-use super::command_line::{DockerCommand, docker_command};
+use super::command_line::{DockerCommand, docker_command, may_attach_input};
 use super::programs::Program;
 use crate::sys::{self, Process};
 use crate::time::Moment;
@@ -39,8 +40,9 @@ struct DockerClient {
     copies: HashMap<u64, UnixStream>,
     /// Whether a copy will tell when the container ends.
     is_followed: bool,
-    /// Whether the job has any other process, which could end it.
-    has_company: bool,
+    /// Whether another process has had a signal, and so could end it.
+    is_exposed: bool,
+    has_had_signal: bool,
 }
 
 pub fn client_command(pid: Pid) -> Option<DockerCommand> {
@@ -62,13 +64,12 @@ impl Containers {
                     command,
                     copies: HashMap::new(),
                     is_followed: false,
-                    has_company: false,
+                    is_exposed: false,
+                    has_had_signal: false,
                 });
             }
         }
-        let has_company = job.iter().any(|it| self.command_of(it.pid).is_none());
         for client in &mut self.clients {
-            client.has_company |= has_company;
             client.copy_connections();
         }
         self.searched_at = Some(Moment::now());
@@ -77,6 +78,34 @@ impl Containers {
     pub fn command_of(&self, pid: Pid) -> Option<DockerCommand> {
         let client = self.clients.iter().find(|it| it.process.pid == pid);
         client.map(|it| it.command)
+    }
+
+    /// Call it when any other process of the job gets a signal.
+    pub fn expose(&mut self) {
+        for client in &mut self.clients {
+            client.is_exposed = true;
+        }
+    }
+
+    /// The clients that would pass a signal of ours on.
+    pub fn proxies(&self) -> Vec<Pid> {
+        let proxies = self
+            .clients
+            .iter()
+            .filter(|it| it.command == DockerCommand::ProxiesSignals);
+        let pids = proxies.map(|client| client.process.pid);
+        pids.filter(|&pid| kill(pid, None).is_ok()).collect()
+    }
+
+    /// Sends it to those that have not had it. The rest of the job has to be frozen.
+    pub fn signal_proxies(&mut self, signal: i32) {
+        let proxies = self.proxies();
+        for client in &mut self.clients {
+            if proxies.contains(&client.process.pid) && !client.has_had_signal {
+                sys::kill(client.process.pid, signal);
+                (client.has_had_signal, client.is_exposed) = (true, false);
+            }
+        }
     }
 
     pub fn exist(&self) -> bool {
@@ -111,7 +140,7 @@ impl Containers {
             if is_running {
                 self.clients.push(client);
             } else if client.command != DockerCommand::RunsPlugin {
-                has_lost_track |= client.has_company && !client.is_followed;
+                has_lost_track |= client.is_exposed && !client.is_followed;
             }
         }
         has_lost_track
@@ -136,7 +165,10 @@ impl DockerClient {
                 && leads_to_daemon(&copy)
             {
                 self.copies.insert(inode, copy);
-                self.is_followed = !sys::copy_descriptor(pid, 0).is_some_and(|it| it.is_terminal());
+                let is_at_terminal =
+                    sys::copy_descriptor(pid, 0).is_some_and(|it| it.is_terminal());
+                self.is_followed =
+                    !is_at_terminal || !may_attach_input(&sys::arguments(pid).unwrap_or_default());
             }
         }
     }

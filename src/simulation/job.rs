@@ -120,7 +120,14 @@ impl World {
             job.has_container = true;
             self.schedule(
                 lifetime,
-                Happening::Deliver(who, run, Event::Containers(false)),
+                Happening::Deliver(
+                    who,
+                    run,
+                    Event::Containers {
+                        any: false,
+                        has_proxy: false,
+                    },
+                ),
             );
         }
         self.contenders[who].job.is_stopping = true;

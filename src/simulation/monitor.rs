@@ -93,7 +93,11 @@ impl World {
 
     /// One batch of events, as the monitor gives it.
     pub fn feed(&mut self, who: usize, events: Vec<Event>) {
-        let container = Event::Containers(self.contenders[who].job.has_container);
+        let any = self.contenders[who].job.has_container;
+        let container = Event::Containers {
+            any,
+            has_proxy: any,
+        };
         for event in events.into_iter().chain([container, Event::Tick]) {
             let Some(machine) = &mut self.contenders[who].machine else {
                 return;
@@ -132,7 +136,7 @@ impl World {
             Event::ParentDied => true,
             Event::ParentInSync => false,
             _ if run != contender.job.run => return,
-            Event::Containers(false) => {
+            Event::Containers { .. } => {
                 contender.job.has_container = false;
                 false
             }
@@ -203,6 +207,7 @@ impl World {
                 self.signal_command(who, signal);
             }
             Action::Freeze { .. } => self.freeze(who),
+            Action::SignalClients => {}
             Action::SignalTree => {
                 job.interrupts += 1;
                 if !job.is_stubborn {

@@ -224,7 +224,11 @@ impl<'a> JobHandle<'a> {
         self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(deadline));
         self.containers.search(&self.processes.list(deadline));
         let repack = self.sockets_of_repack(&[Process::find(command)]);
-        if self.containers.command_of(command) != Some(DockerCommand::OnlyAttaches) {
+        let client = self.containers.command_of(command);
+        if client.is_none() {
+            self.containers.expose();
+        }
+        if client != Some(DockerCommand::OnlyAttaches) {
             self.forward(signal);
         }
         self.forward(SIGCONT);
@@ -241,17 +245,24 @@ impl<'a> JobHandle<'a> {
         took
     }
 
+    pub fn signal_clients(&mut self) {
+        self.containers.signal_proxies(self.stop_signal);
+        self.processes.stopped.let_run(self.containers.proxies());
+    }
+
     /// Returns the sockets of any pg_repack that got the signal.
     pub fn signal_tree(&mut self) -> Option<DeadSockets> {
-        let frozen = self.processes.known().unwrap_or_default();
-        let repack = self.sockets_of_repack(frozen);
-        self.processes.signal(frozen, self.stop_signal, |pid| {
-            match self.containers.command_of(pid) {
-                Some(DockerCommand::OnlyAttaches | DockerCommand::RunsPlugin) => None,
-                _ => Some(Program::of(pid).stop_signal(self.stop_signal)),
-            }
-        });
-        repack
+        self.containers.signal_proxies(self.stop_signal);
+        let mut frozen = self.processes.known().unwrap_or_default().to_vec();
+        frozen.retain(|process| process.is_running());
+        let is_client = |pid| self.containers.command_of(pid).is_some();
+        let signal_for =
+            |pid| (!is_client(pid)).then(|| Program::of(pid).stop_signal(self.stop_signal));
+        self.processes.signal(&frozen, self.stop_signal, signal_for);
+        if frozen.iter().any(|it| !is_client(it.pid)) {
+            self.containers.expose();
+        }
+        self.sockets_of_repack(&frozen)
     }
 
     /// A nested pglock counts as a Docker client, since it keeps its own key for the container too.
@@ -266,6 +277,9 @@ impl<'a> JobHandle<'a> {
         let others = frozen.iter().any(|it| !is_client(it.pid));
         let signal_for = |pid| (!spares_clients || !is_client(pid)).then_some(SIGKILL);
         self.processes.signal(&frozen, SIGKILL, signal_for);
+        if others {
+            self.containers.expose();
+        }
         Event::Killed { clients, others }
     }
 

@@ -142,8 +142,11 @@ impl<'a> Monitor<'a> {
                 self.pending
                     .extend(last_answer_at().map(Event::ServerAnswered));
             }
-            let has_containers = self.job.as_ref().map(|job| job.containers.exist());
-            self.pending.extend(has_containers.map(Event::Containers));
+            self.pending
+                .extend(self.job.as_ref().map(|job| Event::Containers {
+                    any: job.containers.exist(),
+                    has_proxy: !job.containers.proxies().is_empty(),
+                }));
             for event in std::mem::take(&mut self.pending)
                 .into_iter()
                 .chain([Event::Tick])
@@ -384,6 +387,7 @@ impl<'a> Monitor<'a> {
                 let took = job.freeze(read_timeout, kill_deadline);
                 self.pending.push_back(Event::Frozen(took));
             }
+            (Action::SignalClients, Some(job)) => job.signal_clients(),
             (Action::SignalTree, Some(job)) => {
                 let repack = job.signal_tree();
                 self.cancel_index_builds(repack);
@@ -421,6 +425,7 @@ impl<'a> Monitor<'a> {
                 | Action::Forward(_)
                 | Action::AskToEnd(_)
                 | Action::Freeze { .. }
+                | Action::SignalClients
                 | Action::SignalTree
                 | Action::KillTree { .. },
                 None,

@@ -117,9 +117,27 @@ fn the_same_signal_twice_ends_the_wait_and_two_different_ones_do_not() {
 }
 
 #[test]
+fn a_client_passes_the_signal_on_once_before_its_reader_and_its_wrapper_get_theirs() {
+    let server = with_daemon();
+    let job =
+        "sh -c 'timeout 100 docker run A | sh -c \"echo \\$\\$ >reader; exec cat\"; echo >next'";
+    let holder = server.start(&format!("pglock --ttl 10m --signal TERM 1 {job}"));
+    let reader = server.await_file("reader");
+    server.await_file("A.in");
+    holder.signal(SIGTERM);
+    server.await_file("A.signals");
+    throughout(seconds(1), "the frozen reader", || {
+        state(&reader) == Some('T')
+    });
+    server.open("A");
+    holder.finish().dies_of(SIGTERM).never_says("pglock:");
+    assert!(server.read("A.signals") == "TERM\n" && !server.has("next"));
+}
+
+#[test]
 fn a_client_gets_no_kill_as_its_stop_signal() {
     let server = with_daemon();
-    let holder = server.start("pglock --signal KILL 1 docker run A");
+    let holder = server.start("pglock --kill-after .3 --signal KILL 1 docker run A");
     let client = server.await_file("A.in");
     holder.signal(SIGTERM);
     holder.await_stderr(WAITS);
@@ -245,7 +263,7 @@ fn it_says_so_when_it_cannot_follow_a_container() {
     let lines = [
         format!("DOCKER_SOCKET=tunnel.sock {job}"),
         format!("refuse.py AF_NETLINK {job}"),
-        format!("script -qec 'sh -c \"{job} 2>said\"' /dev/null; cat said >&2"),
+        format!("script -qec 'sh -c \"{job} -it 2>said\"' /dev/null; cat said >&2"),
     ];
     in_parallel(lines, |line| {
         let server = with_daemon();

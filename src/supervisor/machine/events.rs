@@ -56,8 +56,11 @@ pub enum Event {
         others: bool,
     },
     /// Whether the job is known to be attached to a container, which no signal of ours reaches. That
-    /// is looked for before each signal.
-    Containers(bool),
+    /// is looked for before each signal. `has_proxy` says that a client would pass a signal on.
+    Containers {
+        any: bool,
+        has_proxy: bool,
+    },
     /// A Docker client has ended, and its container cannot be followed.
     LostTrackOfContainer,
     /// Whether any nested pglock is connected.
@@ -99,7 +102,9 @@ pub enum Action {
     Freeze {
         read_timeout: Duration,
     },
-    /// Send the stop signal to the frozen tree.
+    /// Send the stop signal to the Docker clients that pass it on, and continue only those.
+    SignalClients,
+    /// Send it to the rest of the frozen tree.
     SignalTree,
     KillTree {
         spares_clients: bool,

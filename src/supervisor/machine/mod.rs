@@ -52,7 +52,9 @@ impl Machine {
             Event::Paused(programs) => self.on_paused(&programs),
             Event::Frozen(took) => self.on_frozen(took),
             Event::Killed { clients, others } => self.on_killed(clients, others),
-            Event::Containers(any) => self.run.has_container = any,
+            Event::Containers { any, has_proxy } => {
+                (self.run.has_container, self.run.has_proxy) = (any, has_proxy);
+            }
             Event::LostTrackOfContainer => self.report(Notice::ContainerNotFollowed),
             Event::NestedClients(any) => self.run.nested_clients = any,
             Event::UnlockRequested => self.run.unlock_requested = true,

@@ -68,6 +68,9 @@ pub(super) struct Run {
     pub(super) remind_at: Option<Moment>,
     pub(super) tree_empty: bool,
     pub(super) has_container: bool,
+    pub(super) has_proxy: bool,
+    /// Until then, only the Docker clients have had the stop signal.
+    pub(super) clients_first_until: Option<Moment>,
     /// Whether the last KILL found no process but Docker clients.
     pub(super) has_only_clients: bool,
     pub(super) has_killed_clients: bool,

@@ -79,6 +79,9 @@ impl Machine {
             self.begin_killing(now, step, reason);
             (step, next_poll) = (StopStep::Killing { since: now }, now);
         }
+        if matches!(step, StopStep::Frozen { .. }) && !is_in_doubt {
+            self.signal_clients_first(now);
+        }
         match step {
             StopStep::NotBegun if !is_in_doubt => {
                 self.actions.push(Action::Freeze {
@@ -86,7 +89,11 @@ impl Machine {
                 });
                 step = StopStep::Freezing;
             }
-            StopStep::Frozen { took } if !is_in_doubt && self.has_time_to_wake(now, took) => {
+            StopStep::Frozen { took }
+                if !is_in_doubt
+                    && self.has_time_to_wake(now, took)
+                    && !self.lets_clients_go_first(now) =>
+            {
                 self.actions.push(Action::SignalTree);
                 let grace_until = now + self.policy.lock.lease.kill_after;
                 step = StopStep::Signalled { grace_until };
@@ -97,7 +104,8 @@ impl Machine {
             StopStep::Killing { .. } if now < next_poll => {}
             StopStep::Killing { since } => (step, next_poll) = self.keep_killing(now, since),
             StopStep::Signalled { grace_until } => next_poll = grace_until.min(now + STOP_POLL),
-            _ => next_poll = now + CONTAINER_POLL,
+            _ if is_in_doubt => next_poll = now + CONTAINER_POLL,
+            _ => next_poll = now + STOP_POLL,
         }
         if let Some(deadline) = self.kill_deadline().filter(|&deadline| now < deadline) {
             next_poll = next_poll.min(deadline);
@@ -146,6 +154,11 @@ impl Machine {
             return (StopStep::Killing { since: now }, now + CONTAINER_POLL);
         }
         self.run.has_killed_clients = !spares_clients;
+        if self.has_given_up_container(now)
+            && let Some(reason) = &mut self.run.untold_kill
+        {
+            *reason = KillReason::SecondSignal;
+        }
         // Safeguard: the job gets KILL by the end of its grace, and of the lease.
         self.actions.push(Action::KillTree { spares_clients });
         let overdue = now.since(since);
