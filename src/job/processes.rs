@@ -6,6 +6,7 @@
 
 use std::collections::HashSet;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use libc::SIGSTOP;
 use nix::unistd::{Pid, getpgid};
@@ -21,6 +22,8 @@ use crate::time::Moment;
 
 /// A tree that we may not signal never stands still.
 const MAX_ROUNDS: usize = 20;
+/// How long KILL may wait for a script and its ancestors to come to rest.
+const WAIT_BEFORE_KILL: Duration = Duration::from_millis(20);
 
 pub enum Top {
     /// Its descendants all stay under us.
@@ -38,7 +41,6 @@ pub enum Purpose {
     /// It leaves out pg_ctl and nested pglocks.
     Pause,
     Stop,
-    /// It waits for no parent to stop.
     Kill,
 }
 
@@ -114,7 +116,9 @@ impl Processes {
         let mut roots = Vec::from_iter(self.script().map(|script| script.pid));
         roots.extend(&self.nested);
         if let Some(known) = &mut self.known {
-            known.retain(|process| tree::is_late(until) || process.is_running());
+            // One may have become the lock's server since it was seen.
+            let is_member = |it: &Process| it.is_running() && !self.spared.includes(it.pid);
+            known.retain(|process| tree::is_late(until) || is_member(process));
             roots.extend(known.iter().map(|process| process.pid));
         }
         roots
@@ -147,17 +151,22 @@ impl Processes {
         {
             self.stopped.stop_group(group);
         }
-        let found = if purpose == Purpose::Kill {
+        let mut wait_until = until;
+        if purpose == Purpose::Kill {
             // These need no search, and the lease may be running out.
-            for process in self.known.iter().flatten() {
-                if !is_in(process.pid, group) && process.is_running() {
-                    sys::kill(process.pid, SIGSTOP);
+            for &process in self.known.iter().flatten() {
+                let pid = process.pid;
+                if pid != self.covered()
+                    && !is_in(pid, group)
+                    && process.is_running()
+                    && !self.spared.includes(pid)
+                {
+                    sys::kill(pid, SIGSTOP);
                 }
             }
-            self.stop_all(purpose, None, until)
-        } else {
-            self.stop_unnoticed(purpose, until)
-        };
+            wait_until = Some(Moment::after(WAIT_BEFORE_KILL));
+        }
+        let found = self.stop_unnoticed(purpose, wait_until, until);
         if purpose != Purpose::Pause {
             self.remember(&found);
             // They have to act on their signal, whoever stopped them.
@@ -168,24 +177,29 @@ impl Processes {
     }
 
     /// A script's parent, such as a shell or sudo, must not take the stop for Ctrl-Z.
-    fn stop_unnoticed(&mut self, purpose: Purpose, until: Option<Moment>) -> Vec<Process> {
+    fn stop_unnoticed(
+        &mut self,
+        purpose: Purpose,
+        wait_until: Option<Moment>,
+        until: Option<Moment>,
+    ) -> Vec<Process> {
         let Some(Process { pid: script, .. }) = self.script() else {
             return self.stop_all(purpose, None, until);
         };
         let ancestors = ancestors::that_act_on_a_stop(script);
         // A script that is waiting for a stopped command does nothing either, and then nobody
         // above it need be stopped.
-        if !ancestors.is_empty() && ancestors::is_waiting_for_a_command(script, until) {
+        if !ancestors.is_empty() && ancestors::is_waiting_for_a_command(script, wait_until) {
             let found = self.stop_all(purpose, Some(script), until);
             let commands = Children::without(&self.spared).of(script);
             let is_stuck =
                 !commands.is_empty() && commands.iter().all(|&it| self.stopped.keeps_stopped(it));
-            if is_stuck && ancestors::is_waiting_for_a_command(script, until) {
+            if is_stuck && ancestors::is_waiting_for_a_command(script, wait_until) {
                 return found;
             }
         }
         if !Process::find(script).stopped {
-            self.stopped.stop_ancestors(&ancestors, until);
+            self.stopped.stop_ancestors(&ancestors, wait_until);
         }
         self.stop_all(purpose, None, until)
     }

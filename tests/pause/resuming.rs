@@ -113,6 +113,25 @@ fn a_shell_with_job_control_takes_neither_a_pause_nor_a_stop_for_ctrl_z() {
 }
 
 #[test]
+fn nor_does_any_parent_take_the_kill_of_a_script_for_it() {
+    let mut parents = vec!["set -m;"];
+    if Uid::effective().is_root() {
+        parents.push("runuser -u root --");
+    }
+    in_parallel(parents, |parent| {
+        let server = Server::start();
+        server.write(
+            "deploy",
+            "pglock --kill-after .3 --hold 1; trap : TERM; stubborn A; exit",
+        );
+        let caller = server.start(&format!("{parent} bash deploy; exit"));
+        server.await_file("log");
+        server.ok("pglock --evict 1");
+        caller.finish().exits(137);
+    });
+}
+
+#[test]
 fn that_shell_goes_on_if_the_monitor_is_killed_in_the_pause() {
     let server = Server::start();
     let script = "mkfifo never; pglock --hold 1; echo A >log; read -t 60 <>never";

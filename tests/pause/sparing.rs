@@ -190,6 +190,23 @@ fn stopping_a_job_spares_the_locks_server_and_no_other() {
 }
 
 #[test]
+fn a_server_that_a_scripts_trap_starts_is_spared() {
+    let (server, owner) = (Server::start(), as_owner());
+    // It is seen as part of the job before it becomes the server.
+    let start = format!("(sleep .3; exec {owner} postgres -D data >>server.log 2>&1) &");
+    let script = server.start(&format!(
+        "trap '{start} echo >trapped; exit 1' TERM; pglock --ttl 12 --kill-after 4 --hold 1; {owner} pg_ctl stop -D data; gate job"
+    ));
+    until("the script's end", || server.has("trapped"));
+    server.ok("pglock --connect-wait 30 1 true");
+    let pid = postmaster(&server);
+    throughout(seconds(5), "the server", || {
+        state(&pid).is_some_and(|it| it != 'T')
+    });
+    assert!(!script.stderr().contains("KILL"));
+}
+
+#[test]
 fn a_job_that_has_left_the_server_down_is_told_to_start_it() {
     let server = Server::start();
     // It keeps the shutdown, and so pg_ctl, waiting until the job has been paused.
