@@ -72,7 +72,7 @@ pub struct Command {
     /// How it ended, once [`Self::reap`] has seen that.
     pub status: Option<ExitStatus>,
     group: Option<Pid>,
-    unrelated: Unrelated,
+    pub unrelated: Unrelated,
     /// Where the search for children that /proc does not show goes on.
     next_pid: i32,
 }

@@ -12,6 +12,7 @@ use libc::{
     SIGUSR1, SIGUSR2, SIGVTALRM, SIGWINCH,
 };
 use nix::sys::signal::{SigSet, SigmaskHow};
+use serde::{Deserialize, Serialize};
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
@@ -26,13 +27,13 @@ pub const TERMINATING: [i32; 4] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT];
 /// A program that does not catch these ignores them.
 pub const IGNORED_BY_DEFAULT: [i32; 3] = [SIGWINCH, SIGURG, SIGCONT];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Received {
     pub number: i32,
     pub origin: Origin,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Origin {
     Process,
     /// The terminal, which sent it to the whole foreground process group.

@@ -73,7 +73,6 @@ pub fn reclaim<'a>(worker: &'a Worker<'a>, lost: &OwnLock) -> Option<Holder<'a>>
         started: lost.started.get().cloned(),
     }];
     let mut last_error = None;
-    let mut told_of_refusal = false;
     while !worker.orders().is_abandoned {
         let Some(connected) = worker.environment.redial(lost, last_error.take().as_ref()) else {
             continue;
@@ -92,8 +91,7 @@ pub fn reclaim<'a>(worker: &'a Worker<'a>, lost: &OwnLock) -> Option<Holder<'a>>
             Err(error) => error,
         };
         let orders = worker.orders();
-        if error.is_about_the_database() && !told_of_refusal {
-            told_of_refusal = true;
+        if error.is_about_the_database() {
             worker.send(LockEvent::DatabaseClosed(error.text.clone()));
         }
         if error.is(&SqlState::INVALID_CATALOG_NAME) {

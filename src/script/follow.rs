@@ -14,7 +14,6 @@ use nix::unistd::{Pid, dup2_stderr, getsid};
 use crate::job::command_line::{Input, program_name, shell_input, wraps};
 use crate::job::processes::Top;
 use crate::job::tree;
-use crate::sessions::sockets::reader::Root;
 use crate::sys::{self, Process};
 
 pub struct Script {
@@ -78,10 +77,6 @@ impl Script {
             process: self.process,
             is_interactive: self.interactive,
         }
-    }
-
-    pub fn socket_root(&self) -> Option<Root> {
-        (!self.interactive).then_some(Root::Script(self.process.pid))
     }
 }
 

@@ -125,7 +125,7 @@ impl<'a> JobHandle<'a> {
         Ok(Self::new(plan, script.top(), Some((script, stderr))))
     }
 
-    fn new(plan: &Plan, top: Top, script: Option<(&'a Script, Stderr)>) -> Self {
+    pub fn new(plan: &Plan, top: Top, script: Option<(&'a Script, Stderr)>) -> Self {
         Self {
             processes: Processes::new(top, Spared::NOTHING),
             script,
@@ -139,14 +139,18 @@ impl<'a> JobHandle<'a> {
     }
 
     pub fn watch_sockets(&mut self, ports: Vec<u16>, began_at: Moment) {
-        let root = match self.script {
-            Some((script, _)) => script.socket_root(),
-            None => Some(Root::Children {
-                unrelated: Vec::new(),
-            }),
+        let root = match &self.processes.top {
+            Top::Command(command) => Root::Children {
+                unrelated: command.unrelated.pids(),
+            },
+            Top::Script {
+                is_interactive: true,
+                ..
+            } => return,
+            Top::Script { process, .. } => Root::Script(process.pid),
         };
-        let reader = root.map(|root| Reader::new(root, self.processes.spared.clone(), ports));
-        self.sockets = reader.map(|reader| SocketWatch::new(reader, began_at));
+        let reader = Reader::new(root, self.processes.spared.clone(), ports);
+        self.sockets = Some(SocketWatch::new(reader, began_at));
     }
 
     /// For when the lock is free. A script that we have stopped cannot end its own tunnel.

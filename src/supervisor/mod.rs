@@ -13,6 +13,7 @@ mod parent;
 mod plan;
 mod real_system;
 
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
@@ -51,6 +52,6 @@ pub fn run(plan: &Plan, single_threaded: SingleThreaded) -> Result<ExitStatus> {
     single_threaded.allow_threads();
     let outcome = monitor::run(plan, &to_parent, &switch, inherited);
     report::flush(Duration::from_secs(2));
-    to_parent.send(ToParent::Done((plan.status_of)(outcome)));
+    to_parent.send(ToParent::Done((plan.status_of)(outcome).into_raw()));
     sys::exit(ExitStatus::default())
 }

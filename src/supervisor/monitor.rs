@@ -323,10 +323,12 @@ impl<'a> Monitor<'a> {
         if let Some(job) = &mut self.job {
             job.processes.spared = self.spared.clone();
         }
-        if let Some(parent) = self.parent
-            && self.spared != Spared::default()
-        {
-            parent.send(ToParent::Spare(self.spared.clone()));
+        if let (Some(parent), Some(server)) = (self.parent, self.spared.server.clone()) {
+            let directory = server.data_directory.into();
+            parent.send(ToParent::SpareServer(server.postmaster.as_raw(), directory));
+        }
+        if let (Some(parent), Some(tunnel)) = (self.parent, self.spared.tunnel) {
+            parent.send(ToParent::SpareTunnel(tunnel.pid.as_raw()));
         }
     }
 
@@ -419,17 +421,8 @@ impl<'a> Monitor<'a> {
             }
             (Action::Report(notice), _) => self.report(notice),
             (Action::RunEnded { outcome, last }, _) => self.end_run(outcome, last),
-            (
-                Action::Pause
-                | Action::Resume
-                | Action::Forward(_)
-                | Action::AskToEnd(_)
-                | Action::Freeze { .. }
-                | Action::SignalClients
-                | Action::SignalTree
-                | Action::KillTree { .. },
-                None,
-            ) => {}
+            // The rest are for a job, and it could not be started.
+            (_, None) => {}
         }
     }
 

@@ -2,24 +2,25 @@
 //! the monitor is killed, as the monitor does if the parent is.
 
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use libc::{SIGCONT, SIGHUP, SIGKILL};
+use libc::{SIGCONT, SIGHUP};
 use nix::sys::wait::waitpid;
 use nix::unistd::{Pid, getsid};
 
 use super::channel::{ParentsEnd, ToMonitor, ToParent};
+use super::job_handle::JobHandle;
 use super::machine::READ_BEFORE_SIGNAL;
 use super::plan::{Plan, Work};
 use crate::job::ancestors;
 use crate::job::command::{Command, Unrelated};
-use crate::job::containers::client_command;
 use crate::job::dead_man_switch::DeadManSwitch;
-use crate::job::processes::{Processes, Purpose, Top};
+use crate::job::processes::Top;
 use crate::job::signals::{Origin, Recipient, RequestsToEnd, Signals, TERMINATING};
-use crate::job::spared::Spared;
+use crate::job::spared::{OwnServer, Spared};
 use crate::job::stopped::continue_if_stopped;
 use crate::lock::postgres::orphaned;
 use crate::notice::Notice;
@@ -27,7 +28,6 @@ use crate::outcome::{Failure, Outcome};
 use crate::report::{self, messages};
 use crate::script::follow::{self, Stderr};
 use crate::sessions::sockets::found::DeadSockets;
-use crate::sessions::sockets::reader::{Reader, Root};
 use crate::sessions::sockets::watch::SocketWatch;
 use crate::sys::{self, Process, SingleThreaded};
 use crate::time::Moment;
@@ -62,7 +62,7 @@ impl Parent<'_> {
                 Some(ToParent::Done(status)) => {
                     let _ = waitpid(self.monitor, None);
                     return fork_failure
-                        .map(|()| status)
+                        .map(|()| ExitStatus::from_raw(status))
                         .context("cannot start a process");
                 }
                 // The script has to go on, so a copy of us stays behind to watch the monitor.
@@ -75,7 +75,15 @@ impl Parent<'_> {
                     }
                 },
                 Some(ToParent::Sync) => self.channel.send(ToMonitor::InSync),
-                Some(ToParent::Spare(latest)) => spared = latest,
+                Some(ToParent::SpareServer(postmaster, directory)) => {
+                    spared.server = Some(OwnServer {
+                        postmaster: Pid::from_raw(postmaster),
+                        data_directory: directory.into(),
+                    });
+                }
+                Some(ToParent::SpareTunnel(pid)) => {
+                    spared.tunnel = sys::process(Pid::from_raw(pid))
+                }
                 None => break,
             }
         }
@@ -108,37 +116,33 @@ impl Parent<'_> {
         signals: &mut Signals,
     ) -> ExitStatus {
         let mut ancestors = Vec::new();
-        let (top, root) = match (&self.plan.work, detached) {
+        let mut job = match (&self.plan.work, detached) {
             (Work::Script(script), Some(stderr)) => {
-                script.borrow_stderr(stderr);
                 ancestors = ancestors::that_act_on_a_stop(script.process.pid);
-                (script.top(), script.socket_root())
+                JobHandle::new(self.plan, script.top(), Some((script, stderr)))
             }
             _ => {
-                let unrelated = self.unrelated.pids();
                 let command = Command::orphaned(self.switch.target(), self.unrelated);
-                (Top::Command(command), Some(Root::Children { unrelated }))
+                JobHandle::new(self.plan, Top::Command(command), None)
             }
         };
-        let mut job = Processes::new(top, spared.clone());
-        // A frozen job does no more than a dead one, and its sockets can still be read.
-        let frozen = job.freeze(Purpose::Stop, None);
-        let has_container = frozen.iter().any(|it| client_command(it.pid).is_some());
-        let invocation = &self.plan.invocation;
+        job.prepare_stderr();
+        job.processes.spared = spared.clone();
         let began_at = Moment(Process::find(Pid::this()).started);
-        let ports = self.plan.login.settings.ports();
-        let mut sockets =
-            root.map(|root| SocketWatch::new(Reader::new(root, spared.clone(), ports), began_at));
-        if let Some(sockets) = &mut sockets {
-            sockets.read_now(Moment::after(READ_BEFORE_SIGNAL));
-        }
+        job.watch_sockets(self.plan.login.settings.ports(), began_at);
+        // A frozen job does no more than a dead one, and its sockets can still be read.
+        job.freeze(READ_BEFORE_SIGNAL, None);
+        let has_container = job.containers.exist();
         let mut pause = Duration::from_millis(1);
-        while !job.is_empty(None) {
-            let frozen = job.freeze(Purpose::Kill, None);
-            job.signal(&frozen, SIGKILL, |_| Some(SIGKILL));
+        while !job.processes.is_empty(None) {
+            job.kill(false);
             std::thread::sleep(pause);
             pause = (pause * 2).min(Duration::from_secs(1));
         }
+        let sockets = job
+            .sockets
+            .as_mut()
+            .map_or_else(DeadSockets::none, SocketWatch::finish);
         drop(job);
         // A server that the job started may be in its group.
         self.switch.aim_at(None);
@@ -157,9 +161,6 @@ impl Parent<'_> {
         if has_container {
             messages::show(&subject, &Notice::ContainerLeftRunning);
         }
-        let sockets = sockets
-            .as_mut()
-            .map_or_else(DeadSockets::none, SocketWatch::finish);
         let ending = self.plan.ending(outcome, true, false);
         let mut requests = RequestsToEnd::default();
         let mut patience = |can_only_wait| {
@@ -174,7 +175,7 @@ impl Parent<'_> {
                 .min()
         };
         orphaned::clean_up(
-            invocation,
+            &self.plan.invocation,
             &self.plan.login,
             sockets,
             ending,

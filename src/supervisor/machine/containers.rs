@@ -2,7 +2,6 @@
 
 use super::events::Action;
 use super::state::{Evidence, Machine};
-use crate::notice::Notice;
 use crate::outcome::LossReason;
 use crate::time::Moment;
 
@@ -39,20 +38,5 @@ impl Machine {
 
     pub(super) fn has_given_up_container(&self, now: Moment) -> bool {
         self.run.give_up_container_at.is_some_and(|at| at <= now)
-    }
-
-    pub(super) fn tell_of_wait_for_container(&mut self) {
-        if !self.run.told_of_container_wait {
-            self.run.told_of_container_wait = true;
-            self.report(Notice::WaitingForContainer);
-        }
-    }
-
-    pub(super) fn tell_if_container_is_left(&mut self, now: Moment) {
-        let is_left = self.run.has_container && !self.may_wait_for_container(now);
-        if is_left && !self.run.told_of_container_left {
-            self.run.told_of_container_left = true;
-            self.report(Notice::ContainerLeftRunning);
-        }
     }
 }

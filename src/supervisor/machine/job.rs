@@ -119,7 +119,7 @@ impl Machine {
             && let Some(signal) = self.shutdown
         {
             if self.run.has_container {
-                self.tell_of_wait_for_container();
+                self.report_once(Notice::WaitingForContainer);
             } else {
                 self.report(Notice::StillRunning { signal });
             }

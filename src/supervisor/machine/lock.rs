@@ -97,10 +97,7 @@ impl Machine {
                 self.note_evidence(Evidence::Taken);
                 self.lose(LossReason::Taken);
             }
-            (LockEvent::DatabaseClosed(why), _) => {
-                self.run.is_database_closed = true;
-                self.report(Notice::DatabaseClosed(why));
-            }
+            (LockEvent::DatabaseClosed(why), _) => self.report_once(Notice::DatabaseClosed(why)),
             (LockEvent::Evicted, _) => self.lose(LossReason::Evicted),
             (LockEvent::SessionsRemain { can_only_wait }, _) => {
                 self.on_sessions_remain(now, can_only_wait)

@@ -50,7 +50,7 @@ impl Machine {
     fn end_waits_on_repeat(&mut self, now: Moment, signal: i32, recipient: Recipient) {
         let can_only_wait = match self.job {
             JobState::EndingSessions(wait) => wait.can_only_wait,
-            _ => self.run.told_of_container_wait || self.run.is_paused,
+            _ => self.has_told(&Notice::WaitingForContainer) || self.run.is_paused,
         };
         let Some(patience) = self
             .requests_to_end

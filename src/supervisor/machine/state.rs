@@ -1,5 +1,6 @@
 //! All that the machine remembers.
 
+use std::mem::{Discriminant, discriminant};
 use std::process::ExitStatus;
 use std::time::Duration;
 
@@ -51,10 +52,8 @@ pub(super) struct Run {
     pub(super) is_hurried: bool,
     /// Why the job gets KILL, until the user has been told.
     pub(super) untold_kill: Option<KillReason>,
-    pub(super) told_of_survivor: bool,
     /// Whether the job was running a program that stops servers when it was paused.
     pub(super) may_have_stopped_server: bool,
-    pub(super) is_database_closed: bool,
     pub(super) outcome: Option<Outcome>,
     /// Whether to wait for the lock again afterwards, unless asked to end.
     pub(super) repeat: bool,
@@ -76,8 +75,8 @@ pub(super) struct Run {
     pub(super) has_killed_clients: bool,
     /// Set by a repeated signal.
     pub(super) give_up_container_at: Option<Moment>,
-    pub(super) told_of_container_wait: bool,
-    pub(super) told_of_container_left: bool,
+    /// The kinds of notice that are given only once, and have been.
+    pub(super) told: Vec<Discriminant<Notice>>,
     pub(super) nested_clients: bool,
     pub(super) unlock_requested: bool,
 }
@@ -192,6 +191,17 @@ impl Machine {
             has_won: false,
             recent_signals: Vec::new(),
             actions: Vec::new(),
+        }
+    }
+
+    pub(super) fn has_told(&self, notice: &Notice) -> bool {
+        self.run.told.contains(&discriminant(notice))
+    }
+
+    pub(super) fn report_once(&mut self, notice: Notice) {
+        if !self.has_told(&notice) {
+            self.run.told.push(discriminant(&notice));
+            self.report(notice);
         }
     }
 

@@ -48,8 +48,9 @@ impl Machine {
     pub(super) fn keep_stopping(&mut self, now: Moment, step: StopStep, next_poll: Moment) {
         self.note_late_loss();
         let is_killing = matches!(step, StopStep::Killing { .. });
-        if is_killing || self.run.tree_empty {
-            self.tell_if_container_is_left(now);
+        let may_wait = self.may_wait_for_container(now);
+        if (is_killing || self.run.tree_empty) && self.run.has_container && !may_wait {
+            self.report_once(Notice::ContainerLeftRunning);
         }
         // A client that is root's, as under sudo, survives KILL.
         let has_given_up = self.run.has_killed_clients
@@ -60,12 +61,12 @@ impl Machine {
             return self.advance_stop(now, step, next_poll);
         }
         // Safeguard: so it is for a container.
-        if self.run.has_container && self.may_wait_for_container(now) {
+        if self.run.has_container && may_wait {
             return self.advance_stop(now, step, next_poll);
         }
         self.report(Notice::JobStopped);
         if let Some(Evidence::ConnectionEndedAt(_)) = self.run.evidence
-            && !self.run.is_database_closed
+            && !self.has_told(&Notice::DatabaseClosed(String::new()))
         {
             let may_be_by_job = self.run.may_have_stopped_server;
             self.report(Notice::ServerStillDown { may_be_by_job });
@@ -150,7 +151,7 @@ impl Machine {
     fn keep_killing(&mut self, now: Moment, since: Moment) -> (StopStep, Moment) {
         let spares_clients = self.may_wait_for_container(now);
         if spares_clients && self.run.has_container && self.run.has_only_clients {
-            self.tell_of_wait_for_container();
+            self.report_once(Notice::WaitingForContainer);
             return (StopStep::Killing { since: now }, now + CONTAINER_POLL);
         }
         self.run.has_killed_clients = !spares_clients;
@@ -162,9 +163,8 @@ impl Machine {
         // Safeguard: the job gets KILL by the end of its grace, and of the lease.
         self.actions.push(Action::KillTree { spares_clients });
         let overdue = now.since(since);
-        if overdue >= KILL_WARNING_AFTER && !self.run.told_of_survivor {
-            self.run.told_of_survivor = true;
-            self.report(Notice::SurvivesKill);
+        if overdue >= KILL_WARNING_AFTER {
+            self.report_once(Notice::SurvivesKill);
         }
         let pause = (overdue / 4).clamp(STOP_POLL, Duration::from_secs(1));
         (StopStep::Killing { since }, now + pause)
