@@ -24,6 +24,8 @@ const DOCKER_FLAGS: [&str; 10] = [
 pub enum DockerCommand {
     /// It passes it on to the container.
     ProxiesSignals,
+    /// It is `compose up`, which stops its containers, and kills them at a second signal.
+    StopsContainers,
     /// It ends, and the container does not.
     OnlyAttaches,
     /// It is `docker compose`, whose child is a client of its own.
@@ -102,10 +104,11 @@ pub fn docker_command(arguments: &[String]) -> Option<DockerCommand> {
             "run" | "up" | "exec" | "start" if runs_plugin => {
                 return Some(DockerCommand::RunsPlugin);
             }
-            "run" | "up" if !words.any(|word| word == "--sig-proxy=false") => {
+            "up" => return Some(DockerCommand::StopsContainers),
+            "run" if !words.any(|word| word == "--sig-proxy=false") => {
                 return Some(DockerCommand::ProxiesSignals);
             }
-            "run" | "up" | "exec" | "start" => return Some(DockerCommand::OnlyAttaches),
+            "run" | "exec" | "start" => return Some(DockerCommand::OnlyAttaches),
             option if option.starts_with('-') => {
                 let has_value =
                     option.contains('=') || (!option.starts_with("--") && option.len() > 2);
@@ -161,7 +164,7 @@ mod tests {
 
     #[test]
     fn knows_a_docker_client_by_its_command() {
-        use DockerCommand::{OnlyAttaches, ProxiesSignals, RunsPlugin};
+        use DockerCommand::{OnlyAttaches, ProxiesSignals, RunsPlugin, StopsContainers};
         for (line, expected) in [
             ("docker run --rm image exec", Some(ProxiesSignals)),
             (
@@ -174,7 +177,7 @@ mod tests {
             ),
             (
                 "python3 -s /bin/docker-compose -p logs up",
-                Some(ProxiesSignals),
+                Some(StopsContainers),
             ),
             ("docker compose --file=jobs.yml run job", Some(RunsPlugin)),
             ("docker start -a job", Some(OnlyAttaches)),

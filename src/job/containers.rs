@@ -88,24 +88,26 @@ impl Containers {
     }
 
     /// The clients that would pass a signal of ours on.
-    pub fn proxies(&self) -> Vec<Pid> {
-        let proxies = self
-            .clients
-            .iter()
-            .filter(|it| it.command == DockerCommand::ProxiesSignals);
-        let pids = proxies.map(|client| client.process.pid);
-        pids.filter(|&pid| kill(pid, None).is_ok()).collect()
+    pub fn proxies(&self) -> impl Iterator<Item = (Pid, DockerCommand)> {
+        let clients = self.clients.iter().map(|it| (it.process.pid, it.command));
+        clients.filter(|&(pid, command)| {
+            matches!(
+                command,
+                DockerCommand::ProxiesSignals | DockerCommand::StopsContainers
+            ) && kill(pid, None).is_ok()
+        })
     }
 
-    /// Sends it to those that have not had it. The rest of the job has to be frozen.
-    pub fn signal_proxies(&mut self, signal: i32) {
-        let proxies = self.proxies();
+    /// Sends it to those that have not had it, and returns them all. The rest of the job has to be frozen.
+    pub fn signal_proxies(&mut self, signal: i32) -> Vec<Pid> {
+        let proxies: Vec<Pid> = self.proxies().map(|(pid, _)| pid).collect();
         for client in &mut self.clients {
             if proxies.contains(&client.process.pid) && !client.has_had_signal {
                 sys::kill(client.process.pid, signal);
                 (client.has_had_signal, client.is_exposed) = (true, false);
             }
         }
+        proxies
     }
 
     pub fn exist(&self) -> bool {

@@ -125,7 +125,7 @@ impl World {
                     run,
                     Event::Containers {
                         any: false,
-                        has_proxy: false,
+                        proxies: Vec::new(),
                     },
                 ),
             );

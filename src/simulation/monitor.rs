@@ -9,6 +9,7 @@ use libc::{SIGHUP, SIGKILL, SIGTERM, SIGUSR1};
 use super::system::ModelSystem;
 use super::system::Task;
 use super::world::{Happening, LAST_CALL, World, millis};
+use crate::job::command_line::DockerCommand;
 use crate::job::signals::{Origin, Received};
 use crate::lock::messages::{LockEvent, Order};
 use crate::notice::Notice;
@@ -96,7 +97,7 @@ impl World {
         let any = self.contenders[who].job.has_container;
         let container = Event::Containers {
             any,
-            has_proxy: any,
+            proxies: Vec::from_iter(any.then_some(DockerCommand::StopsContainers)),
         };
         for event in events.into_iter().chain([container, Event::Tick]) {
             let Some(machine) = &mut self.contenders[who].machine else {

@@ -250,8 +250,8 @@ impl<'a> JobHandle<'a> {
     }
 
     pub fn signal_clients(&mut self) {
-        self.containers.signal_proxies(self.stop_signal);
-        self.processes.stopped.let_run(self.containers.proxies());
+        let proxies = self.containers.signal_proxies(self.stop_signal);
+        self.processes.stopped.let_run(proxies);
     }
 
     /// Returns the sockets of any pg_repack that got the signal.

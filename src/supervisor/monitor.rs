@@ -142,11 +142,16 @@ impl<'a> Monitor<'a> {
                 self.pending
                     .extend(last_answer_at().map(Event::ServerAnswered));
             }
-            self.pending
-                .extend(self.job.as_ref().map(|job| Event::Containers {
+            self.pending.extend(self.job.as_ref().map(|job| {
+                Event::Containers {
                     any: job.containers.exist(),
-                    has_proxy: !job.containers.proxies().is_empty(),
-                }));
+                    proxies: job
+                        .containers
+                        .proxies()
+                        .map(|(_, command)| command)
+                        .collect(),
+                }
+            }));
             for event in std::mem::take(&mut self.pending)
                 .into_iter()
                 .chain([Event::Tick])

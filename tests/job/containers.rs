@@ -117,10 +117,10 @@ fn the_same_signal_twice_ends_the_wait_and_two_different_ones_do_not() {
 }
 
 #[test]
-fn a_client_passes_the_signal_on_once_before_its_reader_and_its_wrapper_get_theirs() {
+fn compose_gets_the_signal_once_before_its_reader_and_its_wrapper_get_theirs() {
     let server = with_daemon();
     let job =
-        "sh -c 'timeout 100 docker run A | sh -c \"echo \\$\\$ >reader; exec cat\"; echo >next'";
+        "sh -c 'timeout 100 docker up A | sh -c \"echo \\$\\$ >reader; exec cat\"; echo >next'";
     let holder = server.start(&format!("pglock --ttl 10m --signal TERM 1 {job}"));
     let reader = server.await_file("reader");
     server.await_file("A.in");

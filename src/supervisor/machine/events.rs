@@ -3,6 +3,7 @@
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use crate::job::command_line::DockerCommand;
 use crate::job::programs::Program;
 use crate::job::signals::{Received, Recipient};
 use crate::lock::messages::{LockEvent, Release};
@@ -56,10 +57,10 @@ pub enum Event {
         others: bool,
     },
     /// Whether the job is known to be attached to a container, which no signal of ours reaches. That
-    /// is looked for before each signal. `has_proxy` says that a client would pass a signal on.
+    /// is looked for before each signal. `proxies` are the clients that would pass a signal on.
     Containers {
         any: bool,
-        has_proxy: bool,
+        proxies: Vec<DockerCommand>,
     },
     /// A Docker client has ended, and its container cannot be followed.
     LostTrackOfContainer,

@@ -52,8 +52,8 @@ impl Machine {
             Event::Paused(programs) => self.on_paused(&programs),
             Event::Frozen(took) => self.on_frozen(took),
             Event::Killed { clients, others } => self.on_killed(clients, others),
-            Event::Containers { any, has_proxy } => {
-                (self.run.has_container, self.run.has_proxy) = (any, has_proxy);
+            Event::Containers { any, proxies } => {
+                (self.run.has_container, self.run.proxies) = (any, proxies);
             }
             Event::LostTrackOfContainer => self.report(Notice::ContainerNotFollowed),
             Event::NestedClients(any) => self.run.nested_clients = any,

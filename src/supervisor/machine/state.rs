@@ -5,6 +5,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use super::events::{Action, Policy};
+use crate::job::command_line::DockerCommand;
 use crate::job::signals::{Recipient, RequestsToEnd};
 use crate::notice::{KillReason, Notice};
 use crate::outcome::{LossReason, Outcome};
@@ -67,9 +68,9 @@ pub(super) struct Run {
     pub(super) remind_at: Option<Moment>,
     pub(super) tree_empty: bool,
     pub(super) has_container: bool,
-    pub(super) has_proxy: bool,
-    /// Until then, only the Docker clients have had the stop signal.
-    pub(super) clients_first_until: Option<Moment>,
+    pub(super) proxies: Vec<DockerCommand>,
+    /// When the Docker clients got the stop signal, ahead of the rest.
+    pub(super) clients_signalled_at: Option<Moment>,
     /// Whether the last KILL found no process but Docker clients.
     pub(super) has_only_clients: bool,
     pub(super) has_killed_clients: bool,
