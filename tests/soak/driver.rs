@@ -315,7 +315,10 @@ impl Soak<'_> {
                      query_start > '{since}' AND application_name ~ ':{} '",
                     holder.process.pid()
                 );
-                self.server.has(&format!("{id}.go")) || self.primary().sql(&heard) != "0"
+                let is_back =
+                    self.server.has(&format!("{id}.go")) || self.primary().sql(&heard) != "0";
+                // One that has stopped its job can reach the server again before it ends.
+                is_back && !holder.process.stderr().contains("stopping the job")
             })
         });
     }
