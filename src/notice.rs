@@ -9,6 +9,12 @@ use crate::outcome::LossReason;
 use crate::record::row::{PastRun, Unfinished};
 use crate::sessions::cleanup::CleanupNotice;
 
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub name: String,
+    pub pid: i32,
+}
+
 /// Why a job is paused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Doubt {
@@ -112,6 +118,9 @@ pub enum Notice {
     JobStopped,
 
     // After the job.
+    /// The processes that a failed command has left in its session.
+    WaitingForSteps(Vec<Step>),
+    StepsLeft(Vec<Step>),
     Cleanup(CleanupNotice),
     /// A plain run goes on with no row, for this reason.
     NotRecorded(String),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::sys;
 
 /// The time since boot, on a clock that runs on during suspend, as the server's does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment(pub Duration);
 
 impl Moment {

@@ -5,7 +5,7 @@ use std::io;
 use std::process::ExitStatus;
 
 use nix::sys::signal::killpg;
-use nix::unistd::{Pid, getpgrp};
+use nix::unistd::{Pid, getpgrp, getsid};
 
 use super::dead_man_switch::DeadManSwitch;
 use super::signals::{Inherited, has_terminal};
@@ -72,6 +72,8 @@ pub struct Command {
     /// How it ended, once [`Self::reap`] has seen that.
     pub status: Option<ExitStatus>,
     group: Option<Pid>,
+    /// The one that it was started in.
+    pub session: Option<Pid>,
     pub unrelated: Unrelated,
     /// Where the search for children that /proc does not show goes on.
     next_pid: i32,
@@ -112,6 +114,7 @@ impl Command {
         Self {
             pid,
             status: None,
+            session: getsid(None).ok(),
             group,
             unrelated,
             next_pid: pid.unwrap_or_else(Pid::this).as_raw(),

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use libc::SIGSTOP;
-use nix::unistd::{Pid, getpgid};
+use nix::unistd::{Pid, getpgid, getsid};
 
 use super::ancestors;
 use super::command::Command;
@@ -132,6 +132,15 @@ impl Processes {
         children.walk(&self.roots(&children, until), until, |pid| {
             found.extend(Some(Process::find(pid)).filter(|it| !it.ended));
         });
+        found
+    }
+
+    /// Those that are still in the command's session. A daemon mostly leaves it.
+    pub fn steps(&mut self, until: Option<Moment>) -> Vec<Process> {
+        let mut found = self.list(until);
+        if let Top::Command(command) = &self.top {
+            found.retain(|process| getsid(Some(process.pid)).ok() == command.session);
+        }
         found
     }
 

@@ -16,8 +16,8 @@ use crate::record::errors;
 use crate::record::own::OwnRows;
 use crate::record::row::Ending;
 use crate::sessions::cleanup::CleanupProgress;
+use crate::sessions::evidence::JobSockets;
 use crate::sessions::evidence::ServerClock;
-use crate::sessions::sockets::found::DeadSockets;
 use crate::time::Moment;
 
 /// The pause before an end that the server has rejected is tried again.
@@ -30,6 +30,7 @@ const INDEX_BUILDS_TIME: Duration = Duration::from_secs(5);
 /// One for each connection, since what was found out on another may be of another server.
 #[derive(Default)]
 pub struct AfterJob {
+    has_ended_commands_sessions: bool,
     has_ended_sessions: bool,
     next_round: Option<Moment>,
     next_cancel: Option<Moment>,
@@ -61,8 +62,21 @@ impl AfterJob {
         key: Key,
         clock: Option<ServerClock>,
     ) -> Result<Option<Moment>, DbError> {
+        if let Some(sockets) = &orders.commands_sessions
+            && !self.has_ended_commands_sessions
+        {
+            self.has_ended_commands_sessions =
+                self.end_sessions(worker, server, sockets, key, clock)?;
+            if !self.has_ended_commands_sessions {
+                return Ok(self.next_round);
+            }
+        }
         if let Some(sockets) = &orders.end_sessions {
-            return self.end_sessions(worker, server, sockets, key, clock);
+            if !self.has_ended_sessions && self.end_sessions(worker, server, sockets, key, clock)? {
+                self.has_ended_sessions = true;
+                worker.send(LockEvent::SessionsEnded);
+            }
+            return Ok(self.next_round);
         }
         let sockets = orders.index_builds.as_ref();
         let Some(sockets) = sockets.filter(|it| worker.now() < it.ended_at + INDEX_BUILDS_TIME)
@@ -76,33 +90,30 @@ impl AfterJob {
         Ok(self.next_cancel)
     }
 
+    /// Makes a round if one is due. Returns whether that was the last.
     fn end_sessions(
         &mut self,
         worker: &Worker<'_>,
         server: &mut dyn Server,
-        sockets: &Arc<DeadSockets>,
+        sockets: &Arc<JobSockets>,
         key: Key,
         clock: Option<ServerClock>,
-    ) -> Result<Option<Moment>, DbError> {
-        if self.has_ended_sessions || self.next_round.is_some_and(|due| worker.now() < due) {
-            return Ok(self.next_round);
+    ) -> Result<bool, DbError> {
+        if self.next_round.is_some_and(|due| worker.now() < due) {
+            return Ok(false);
         }
-        match server.end_job_sessions(sockets, key, clock)? {
-            CleanupProgress::Done { .. } => {
-                self.has_ended_sessions = true;
-                self.next_round = None;
-                worker.send(LockEvent::SessionsEnded);
-            }
+        self.next_round = match server.end_job_sessions(sockets, key, clock)? {
+            CleanupProgress::Done { .. } => None,
             CleanupProgress::Waiting {
                 can_only_wait,
                 pause,
             } => {
-                let keepalive = worker.invocation.options.lease.keepalive;
-                self.next_round = Some(worker.now() + pause.min(keepalive));
                 worker.send(LockEvent::SessionsRemain { can_only_wait });
+                let keepalive = worker.invocation.options.lease.keepalive;
+                Some(worker.now() + pause.min(keepalive))
             }
-        }
-        Ok(self.next_round)
+        };
+        Ok(self.next_round.is_none())
     }
 
     fn record_end(

@@ -12,8 +12,8 @@ use crate::notice::Notice;
 use crate::outcome::Outcome;
 use crate::record::own::OwnRows;
 use crate::record::row::Ending;
+use crate::sessions::evidence::JobSockets;
 use crate::sessions::evidence::ServerClock;
-use crate::sessions::sockets::found::DeadSockets;
 use crate::time::Moment;
 
 #[derive(Clone)]
@@ -25,9 +25,11 @@ pub enum Order {
     /// To one that has reclaimed: the monitor no longer uses the old connection.
     Adopt,
     /// Cancel the index builds on these sockets of a pg_repack's.
-    CancelIndexBuilds(Arc<DeadSockets>),
+    CancelIndexBuilds(Arc<JobSockets>),
     /// End the sessions that the job has left on the server.
-    EndSessions(Arc<DeadSockets>),
+    EndSessions(Arc<JobSockets>),
+    /// The same for a command whose steps go on. It is done first, and not answered.
+    EndCommandsSessions(Arc<JobSockets>),
     /// Write the run's end. Any sessions are no longer waited for.
     RecordEnd(Ending),
     /// Let go of the lock, or stop waiting for it.
@@ -166,7 +168,10 @@ impl StandingOrders {
         match order {
             Order::Describe | Order::ConnectionFailed | Order::Adopt => {}
             Order::RecordEnd(_) => self.0 = vec![order.clone()],
-            Order::CancelIndexBuilds(_) | Order::EndSessions(_) | Order::Release(_) => {
+            Order::CancelIndexBuilds(_)
+            | Order::EndSessions(_)
+            | Order::EndCommandsSessions(_)
+            | Order::Release(_) => {
                 self.0.push(order.clone());
             }
         }

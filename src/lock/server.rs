@@ -22,8 +22,8 @@ use crate::record::own::OwnRows;
 use crate::record::row::{Ending, PastRun, Reading, Unfinished};
 use crate::record::trust::Record;
 use crate::sessions::cleanup::CleanupProgress;
+use crate::sessions::evidence::JobSockets;
 use crate::sessions::evidence::ServerClock;
-use crate::sessions::sockets::found::DeadSockets;
 use crate::time::Moment;
 
 pub trait Environment {
@@ -175,13 +175,13 @@ pub trait Holding {
     fn show_holder(&mut self, lock: &OwnLock) -> Result<(), DbError>;
     fn cancel_index_builds(
         &mut self,
-        sockets: &DeadSockets,
+        sockets: &JobSockets,
         clock: Option<ServerClock>,
     ) -> Result<(), DbError>;
     /// One round of ending the sessions that the job has left. `key` is KEY itself.
     fn end_job_sessions(
         &mut self,
-        sockets: &Arc<DeadSockets>,
+        sockets: &Arc<JobSockets>,
         key: Key,
         clock: Option<ServerClock>,
     ) -> Result<CleanupProgress, DbError>;

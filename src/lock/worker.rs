@@ -9,7 +9,7 @@ use super::server::Environment;
 use crate::invocation::Invocation;
 use crate::notice::Notice;
 use crate::record::row::Ending;
-use crate::sessions::sockets::found::DeadSockets;
+use crate::sessions::evidence::JobSockets;
 use crate::time::Moment;
 
 pub struct Worker<'a> {
@@ -24,8 +24,9 @@ pub struct Orders {
     describe: bool,
     pub has_connection_failed: bool,
     pub is_adopted: bool,
-    pub index_builds: Option<Arc<DeadSockets>>,
-    pub end_sessions: Option<Arc<DeadSockets>>,
+    pub index_builds: Option<Arc<JobSockets>>,
+    pub commands_sessions: Option<Arc<JobSockets>>,
+    pub end_sessions: Option<Arc<JobSockets>>,
     pub record_end: Option<Ending>,
     pub release: Option<Release>,
     /// The monitor has dropped this worker.
@@ -63,7 +64,9 @@ impl<'a> Worker<'a> {
                 Ok(Order::Adopt) => orders.is_adopted = true,
                 Ok(Order::CancelIndexBuilds(sockets)) => orders.index_builds = Some(sockets),
                 Ok(Order::EndSessions(sockets)) => orders.end_sessions = Some(sockets),
+                Ok(Order::EndCommandsSessions(sockets)) => orders.commands_sessions = Some(sockets),
                 Ok(Order::RecordEnd(ending)) => {
+                    orders.commands_sessions = None;
                     (orders.index_builds, orders.end_sessions) = (None, None);
                     orders.record_end = Some(ending);
                 }

@@ -9,7 +9,7 @@ use super::subject::{JobKind, Subject};
 use crate::connecting::ConnectNotice;
 use crate::duration::brief;
 use crate::lease::Lease;
-use crate::notice::{Delay, Doubt, KillReason, Notice};
+use crate::notice::{Delay, Doubt, KillReason, Notice, Step};
 use crate::options::Once;
 use crate::outcome::{LossReason, shell_status};
 use crate::record::row::PastRun;
@@ -302,6 +302,17 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
             .into(),
         Notice::JobStopped => "stopped the job".into(),
 
+        Notice::WaitingForSteps(steps) => format!(
+            "the command has failed, and has left {} running; keeping {lock} until that ends, for \
+             at most {}, or until a signal",
+            name_steps(steps),
+            brief(lease.ttl)
+        ),
+        Notice::StepsLeft(steps) => format!(
+            "letting go of {lock} although {} still runs; --wait-all waits for all that a job \
+             leaves, and a daemon that is started with setsid is not waited for",
+            name_steps(steps)
+        ),
         Notice::Cleanup(notice) => cleanup(lease, notice),
         Notice::NotRecorded(why) => format!("running with no row in the record: {why}"),
         Notice::EndNotRecorded(Some(why)) => {
@@ -426,6 +437,16 @@ fn killed(subject: &Subject, reason: KillReason) -> String {
     format!("sent KILL to the job, because {why}")
 }
 
+fn name_steps(steps: &[Step]) -> String {
+    let first = steps
+        .first()
+        .map(|it| format!("{} (pid {})", it.name, it.pid));
+    match steps.len() {
+        0 | 1 => first.unwrap_or_default(),
+        count => format!("{} with {} more", first.unwrap_or_default(), count - 1),
+    }
+}
+
 fn what_is_paused(subject: &Subject) -> String {
     if sys::can_list_processes() {
         "the job".into()
@@ -542,6 +563,14 @@ fn cleanup(lease: &Lease, notice: &CleanupNotice) -> String {
              TERM or Ctrl-C cancels it where pglock may, and a repeat ends the wait",
             list(backends)
         ),
+        CleanupNotice::OfSteps { backends } => format!(
+            "a process that the command has left is in a statement (backend {}); keeping the lock \
+             until that ends, or until a signal",
+            list(backends)
+        ),
+        CleanupNotice::ConnectionNeverClosed => "the job's SQL may still run: a server or a \
+            pooler was not seen to close its connection; check pg_stat_activity"
+            .into(),
         CleanupNotice::ConnectionStillOpen => format!(
             "a server or a pooler has not closed the job's connection, so its statement may be \
              running or queued; keeping the lock until then, for at most {}, or until {}",

@@ -1,16 +1,16 @@
 //! Reading the server's other sessions, with their times put on our own clock.
 
 use std::collections::{HashMap, HashSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use super::evidence::{ServerClock, SocketAddress};
+use super::evidence::{JobSocket, JobSockets, ServerClock, SocketAddress, TICK};
 use crate::backend::signal::BackendId;
-use crate::backend::sql::{BACKEND_START, LOCKS, NOW};
+use crate::backend::sql::{BACKEND_START, LOCKS, NOW, join};
 use crate::backend::transaction::Backend;
 use crate::connecting::{DbError, Row};
 use crate::list::identity::Identity;
-use crate::sys::{self, TcpSocket, TcpState, UnixSocket};
+use crate::sys::{self, TcpState};
 use crate::time::Moment;
 
 const STATEMENT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -22,8 +22,6 @@ pub const IS_CLIENT: &str = "COALESCE(backend_type = 'client backend', datid IS 
 /// The server's other sessions, as far as our role may see them.
 pub struct Sessions {
     pub all: Vec<Session>,
-    /// The connections from this host that have been closed here, and not yet at the other end.
-    pub half_closed: HashSet<SocketAddress>,
     /// Our own connection: whether it is pooled, where it leads, and where the server sees it come
     /// from.
     pub is_pooled: bool,
@@ -45,6 +43,7 @@ pub struct Session {
     pub role: u32,
     pub database: Option<u32>,
     pub name: String,
+    pub is_pglock: bool,
     pub client: Option<SocketAddr>,
     pub link: Link,
     /// In a statement or a transaction. A session that is only connected does nothing.
@@ -86,11 +85,16 @@ impl Span {
 }
 
 impl Sessions {
-    /// `clock` is an earlier reading of the server's clock.
-    pub fn read(backend: &mut Backend, clock: Option<ServerClock>) -> Result<Self, DbError> {
+    /// `clock` is an earlier reading of the server's clock. Unless it `is_thorough`, this takes one
+    /// round trip, knows no link, and counts every session that the server hides as busy.
+    pub fn read(
+        backend: &mut Backend,
+        clock: Option<ServerClock>,
+        is_thorough: bool,
+    ) -> Result<Self, DbError> {
         // A role's own `SET role` would hide its sessions from it.
         let sql = format!(
-            "SET LOCAL role = none;
+            "SET LOCAL role = none; SELECT {NOW} AS now;
              SELECT pid, usesysid, datid, application_name, host(client_addr) AS address, client_port,
                  NULLIF(state, 'disabled') AS state, wait_event = 'advisory' AS waits_for_advisory_lock,
                  query ILIKE 'copy%' AS is_copy,
@@ -102,9 +106,11 @@ impl Sessions {
              WHERE usesysid IS NOT NULL AND {IS_CLIENT}"
         );
         let answer = backend.guarded(&sql, STATEMENT_TIMEOUT)?;
-        // A statement of its own is quick, and so tells more exactly when the server's clock was
-        // read.
-        let server_now: f64 = backend.query(&format!("SELECT {NOW} AS now"))?.get("now")?;
+        let mut server_now: f64 = answer.get("now")?;
+        // A statement of its own is quick, and so tells more exactly when the clock was read.
+        if is_thorough {
+            server_now = backend.query(&format!("SELECT {NOW} AS now"))?.get("now")?;
+        }
         let port = backend.server.port;
         let (read_at, round_trip) = (backend.last_ack_sent_at, backend.round_trip);
 
@@ -122,7 +128,7 @@ impl Sessions {
         let is_hidden = answer
             .rows_with("usesysid")
             .any(|row| row.text("state").is_none());
-        let in_transaction = if is_hidden {
+        let in_transaction = if is_hidden && is_thorough {
             in_transaction(backend)?
         } else {
             None
@@ -145,6 +151,7 @@ impl Sessions {
                     (is_busy, is_busy)
                 }
             };
+            let name: String = row.optional("application_name").unwrap_or_default();
             all.push(Session {
                 id: BackendId {
                     pid,
@@ -152,7 +159,8 @@ impl Sessions {
                 },
                 role: row.get("usesysid")?,
                 database: row.optional("datid"),
-                name: row.optional("application_name").unwrap_or_default(),
+                is_pglock: Identity::parse(&name).is_some(),
+                name,
                 client: address
                     .zip(row.optional("client_port"))
                     .map(SocketAddr::from),
@@ -173,13 +181,13 @@ impl Sessions {
             .find(|it| it.id.pid == backend.pid)
             .and_then(|own| own.client);
         all.retain(|session| session.id.pid != backend.pid);
-        let tcp_sockets = sys::tcp_sockets().unwrap_or_default();
-        note_links(&mut all, &tcp_sockets, port);
+        if is_thorough {
+            note_links(&mut all, port);
+        }
 
         let addresses = backend.connection.tcp_addresses();
         Ok(Self {
             all,
-            half_closed: half_closed(&tcp_sockets),
             is_pooled: backend.server.pooled,
             own_peer: addresses.map(|(_, peer)| peer),
             own_client,
@@ -191,11 +199,39 @@ impl Sessions {
         })
     }
 
-    /// The sessions at work whose times and address our role may not see.
-    pub fn hidden(&self) -> impl Iterator<Item = &Session> {
+    /// Whether it leads where our own connection does, or to the server's Unix socket.
+    pub fn is_locks_address(&self, address: &SocketAddress) -> bool {
+        let is_localhost =
+            |it: SocketAddr| it.ip() == Ipv4Addr::LOCALHOST || it.ip() == Ipv6Addr::LOCALHOST;
+        match *address {
+            SocketAddress::Unix { ref name } => sys::postgres_port(name) == Some(self.port),
+            SocketAddress::Tcp { peer, .. } => self.own_peer.is_some_and(|ours| {
+                peer == ours
+                    || (peer.port() == ours.port() && is_localhost(peer) && is_localhost(ours))
+            }),
+        }
+    }
+
+    /// Whether the server would show the socket's session under the socket's own address.
+    pub fn shows_port_of(&self, socket: &JobSocket) -> bool {
+        let is_tcp = matches!(socket.address, SocketAddress::Tcp { .. });
+        is_tcp && self.is_untranslated && socket.has_locks_address && !socket.is_ambiguous
+    }
+
+    /// The sessions that come from the socket's own address and port, if it can lead to the server.
+    pub fn with_port_of(&self, socket: &JobSocket) -> impl Iterator<Item = &Session> {
+        let address = match socket.address {
+            SocketAddress::Tcp { local, peer }
+                if !socket.is_ambiguous
+                    && (self.shows_port_of(socket) || peer.port() == self.port) =>
+            {
+                Some(local)
+            }
+            _ => None,
+        };
         self.all
             .iter()
-            .filter(|it| it.is_running() && it.began.is_none())
+            .filter(move |it| it.client.is_some() && it.client == address)
     }
 
     /// The other sessions that a pooler would keep in one pool with this one.
@@ -210,7 +246,7 @@ impl Sessions {
     /// Whether anything suggests that this session's client is a pooler.
     pub fn may_be_pooled(&self, session: &Session) -> bool {
         let comes_as_we_do = session.client.map(|it| it.ip()) == self.own_client.map(|it| it.ip());
-        let is_anothers = |other: &Session| !other.name.contains("pgl.") && !other.is_pglock();
+        let is_anothers = |other: &Session| !other.name.contains("pgl.") && !other.is_pglock;
         (self.is_pooled && comes_as_we_do) || self.beside(session).any(is_anothers)
     }
 
@@ -239,35 +275,31 @@ fn in_transaction(backend: &mut Backend) -> Result<Option<HashSet<i32>>, DbError
     }))
 }
 
-fn half_closed(tcp_sockets: &[TcpSocket]) -> HashSet<SocketAddress> {
-    let mut addresses = HashSet::new();
-    for &TcpSocket {
-        local, peer, state, ..
-    } in tcp_sockets
-    {
-        if state == TcpState::ClosedHere {
-            addresses.insert(SocketAddress::Tcp { local, peer });
-        }
-    }
-    for (
-        peer_inode,
-        UnixSocket {
-            name,
-            peer_inode: client,
-        },
-    ) in sys::unix_sockets().unwrap_or_default()
-    {
-        if client == 0 {
-            addresses.insert(SocketAddress::Unix { name, peer_inode });
-        }
-    }
-    addresses
+/// Those of these backends that wait for a lock of a pglock on this host, and so could wait for ever.
+pub fn blocked_by_us(backend: &mut Backend, waiting: &[i32]) -> Result<Vec<i32>, DbError> {
+    let sql = format!(
+        "SELECT waiter, (pg_stat_get_activity(blocker)).application_name
+         FROM unnest('{{{}}}'::int4[]) waiter, unnest(pg_blocking_pids(waiter)) blocker",
+        join(waiting.iter().map(i32::to_string), ",")
+    );
+    let Some(answer) = backend.optional(&sql, STATEMENT_TIMEOUT)? else {
+        return Ok(waiting.to_vec());
+    };
+    let is_ours = |row: &&Row| {
+        let identity = row.text("application_name").and_then(Identity::parse);
+        identity.is_some_and(|it| it.is_on(&sys::host_name()))
+    };
+    let rows = answer.rows_with("waiter");
+    Ok(rows
+        .filter(is_ours)
+        .filter_map(|row| row.optional("waiter"))
+        .collect())
 }
 
 /// `port` is the one that the server listens on.
-fn note_links(sessions: &mut [Session], sockets: &[TcpSocket], port: u16) {
+fn note_links(sessions: &mut [Session], port: u16) {
     let mut links = HashMap::new();
-    for socket in sockets {
+    for socket in sys::tcp_sockets().unwrap_or_default() {
         let client = if socket.peer.port() == port {
             socket.local
         } else if socket.local.port() == port {
@@ -294,14 +326,20 @@ impl Session {
         tags.iter().any(|tag| self.name.contains(tag))
     }
 
-    fn is_pglock(&self) -> bool {
-        Identity::parse(&self.name).is_some()
+    /// Whether the backend started while the job had the socket, and before that had logged in.
+    pub fn started_during(&self, socket: &JobSocket, job: &JobSockets) -> bool {
+        let latest = socket
+            .logged_in_by
+            .or(socket.closed_by)
+            .unwrap_or(job.ended_at);
+        self.connected
+            .is_some_and(|it| it.overlaps(socket.opened_after - TICK, latest))
     }
 
     /// Whether it runs a statement that could be a job's. An older pglock leaves its name on a
     /// pooled backend.
     pub fn is_running(&self) -> bool {
-        let is_pglocks = self.is_pglock() && (self.waits_for_advisory_lock || self.began.is_none());
+        let is_pglocks = self.is_pglock && (self.waits_for_advisory_lock || self.began.is_none());
         self.is_active && !is_pglocks
     }
 

@@ -3,28 +3,27 @@
 //! Each round reads the sessions (`activity`), finds the job's (`matching`), and ends those that
 //! are surely its own (`targets`). The others are only waited for.
 
-use std::collections::HashSet;
-use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use super::activity::{IS_CLIENT, Sessions};
-use super::evidence::{JobEnd, JobSessions, ServerClock};
-use super::matching::{self, IN_FLIGHT, Verdict};
-use super::sockets::found::DeadSockets;
+use super::activity::{IS_CLIENT, Sessions, blocked_by_us};
+use super::evidence::{JobEnd, JobSockets, ServerClock};
+use super::matching;
 use super::tag::key_tag;
 use super::targets::{Stage, Targets};
+use super::times::{IN_FLIGHT, has_had_time_to_close};
+use super::verdict::{Matches, Verdict};
 use crate::backend::sql::join;
 use crate::backend::transaction::Backend;
 use crate::connecting::DbError;
 use crate::key::Key;
+use crate::sys;
 use crate::text::sql_literal;
 use crate::time::Moment;
 
 /// The pause between rounds grows from the first of these to the second.
-const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(500)];
+const PAUSES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(500)];
 const LINGER_WARNING_AFTER: Duration = Duration::from_secs(3);
 /// A job that has ended by itself has most likely left nothing, and its backends may be slow to
 /// exit. So a wait for it is told of later.
@@ -52,7 +51,12 @@ pub enum CleanupNotice {
     LeftRunning {
         backends: Vec<i32>,
     },
+    /// A process that a failed command has left is in these statements.
+    OfSteps {
+        backends: Vec<i32>,
+    },
     ConnectionStillOpen,
+    ConnectionNeverClosed,
     Linger {
         backends: Vec<i32>,
         earlier: bool,
@@ -76,10 +80,9 @@ pub enum CleanupProgress {
 }
 
 pub struct Cleanup {
-    /// It can change from `Succeeded` to `Failed` between rounds.
-    pub end: JobEnd,
     /// `None` for earlier runs, which are known only by their tags.
-    job: Option<EndedJob>,
+    job: Option<JobSockets>,
+    clock: Option<ServerClock>,
     tags: Vec<String>,
     /// No wait on weak evidence, or for a server that does not tell, lasts longer.
     ttl: Duration,
@@ -88,14 +91,8 @@ pub struct Cleanup {
     targets: Targets,
     /// Whether the job may have sessions besides.
     may_miss: bool,
+    has_left_connection: bool,
     told: Told,
-}
-
-struct EndedJob {
-    sockets: Arc<DeadSockets>,
-    clock: Option<ServerClock>,
-    /// What the sockets lead to, from the first reading on.
-    traced: Option<JobSessions>,
 }
 
 /// How far the search for the job's sessions has come.
@@ -136,41 +133,47 @@ pub fn none_tagged(keys: &[Key]) -> String {
 
 impl Cleanup {
     pub fn of_job(
-        sockets: Arc<DeadSockets>,
+        job: JobSockets,
         tag: Option<String>,
         clock: Option<ServerClock>,
         ttl: Duration,
     ) -> Self {
-        // A daemon's sessions have the tag too.
-        let tags = if sockets.has_daemons {
-            Vec::new()
-        } else {
-            Vec::from_iter(tag)
-        };
         Self {
-            end: sockets.end,
-            job: Some(EndedJob {
-                sockets,
-                clock,
-                traced: None,
-            }),
-            ..Self::of_earlier_runs(tags, ttl)
+            job: Some(job),
+            clock,
+            ..Self::of_earlier_runs(Vec::from_iter(tag), ttl)
         }
     }
 
     /// `tags` are whole tags, or their starts.
     pub fn of_earlier_runs(tags: Vec<String>, ttl: Duration) -> Self {
         Self {
-            end: JobEnd::Stopped,
             job: None,
+            clock: None,
             tags,
             ttl,
             began: Moment::now(),
             search: Search::NotBegun,
             targets: Targets::default(),
             may_miss: false,
+            has_left_connection: false,
             told: Told::default(),
         }
+    }
+
+    /// Between rounds, whatever would stop a job turns a success into a failure, and ends the wait
+    /// for steps.
+    pub fn update(&mut self, latest: &JobSockets) {
+        if let Some(job) = &mut self.job {
+            job.end = latest.end;
+        }
+        if !latest.sockets.iter().any(|socket| socket.is_of_step) {
+            self.targets.all.retain(|it| it.verdict != Verdict::OfStep);
+        }
+    }
+
+    fn end(&self) -> JobEnd {
+        self.job.as_ref().map_or(JobEnd::Stopped, |job| job.end)
     }
 
     /// Ends whatever is there.
@@ -179,18 +182,16 @@ impl Cleanup {
         backend: &mut Backend,
         notify: &dyn Fn(CleanupNotice),
     ) -> Result<CleanupProgress, DbError> {
-        let sessions = match Sessions::read(backend, self.job.as_ref().and_then(|job| job.clock)) {
-            Ok(sessions) => sessions,
-            Err(error) if error.is_rejection => return Ok(self.after_rejection(&error, notify)),
-            Err(error) => return Err(error),
-        };
-        self.targets.follow(&sessions);
-        // A pooler takes a moment to pass a statement on, and to close a dead client's connection.
-        if self.search != Search::Settled || sessions.read_at < self.began + 2 * IN_FLIGHT {
-            self.look_for_targets(backend, &sessions);
-        }
-        if self.end != JobEnd::Stopped {
-            self.keep_only_statements(&sessions);
+        // Proof shows at the first look. After that, only the job's own sockets have news.
+        let needs_proof_only = !self.end().is_cut_short() && self.tags.is_empty();
+        if needs_proof_only && self.search == Search::AwaitsClose && self.targets.all.is_empty() {
+            self.note_sockets();
+            self.search = self.next_search(None);
+        } else {
+            match self.look(backend) {
+                Err(error) if error.is_rejection => return Ok(self.after_rejection(&error, notify)),
+                result => result?,
+            }
         }
         if self.began.elapsed() >= self.ttl {
             self.give_up_weak_evidence();
@@ -199,14 +200,109 @@ impl Cleanup {
             return Ok(self.finish(notify));
         }
 
-        if self.end != JobEnd::Succeeded {
+        if self.end() != JobEnd::Succeeded {
             self.targets.signal(backend)?;
         }
-        self.tell(sessions.read_at, notify);
+        self.tell(notify);
         Ok(CleanupProgress::Waiting {
             can_only_wait: self.can_only_wait(),
             pause: (self.began.elapsed() / 4).clamp(PAUSES[0], PAUSES[1]),
         })
+    }
+
+    fn look(&mut self, backend: &mut Backend) -> Result<(), DbError> {
+        let end = self.end();
+        let is_first = self.search == Search::NotBegun;
+        // Nearly every ordinary job has left nothing, and a quick reading shows that.
+        let is_quick = is_first && !end.is_cut_short();
+        let mut sessions = Sessions::read(backend, self.clock, !is_quick)?;
+        self.note_sockets();
+        if is_first && let Some(job) = &mut self.job {
+            job.trace(&sessions, backend);
+        }
+        let mut matches = self.find(&sessions);
+        if is_quick
+            && sessions.all.iter().any(|it| {
+                it.is_busy && (it.has_tag(&self.tags) || matches.verdicts.contains_key(&it.id.pid))
+            })
+        {
+            sessions = Sessions::read(backend, self.clock, true)?;
+            matches = self.find(&sessions);
+        }
+        self.targets.follow(&sessions);
+        // A pooler takes a moment to pass a statement on, and to close a dead client's connection.
+        if self.search != Search::Settled || sessions.read_at < self.began + 2 * IN_FLIGHT {
+            self.note_matches(&sessions, &matches);
+        }
+
+        // After a job's own end, a backend with no statement is on its way out.
+        let targets = &mut self.targets.all;
+        targets.retain(|it| end == JobEnd::Stopped || it.is_active);
+        // What we do not cancel could be waiting for our own key.
+        let strongest = self.strongest_awaited();
+        let waiting = self
+            .targets
+            .backends(|it| it.waits_for_advisory_lock && it.verdict <= strongest);
+        if !waiting.is_empty() {
+            let blocked = blocked_by_us(backend, &waiting)?;
+            self.targets
+                .all
+                .retain(|it| !blocked.contains(&it.session.id.pid));
+        }
+        Ok(())
+    }
+
+    fn find(&self, sessions: &Sessions) -> Matches {
+        matching::find(sessions, self.job.as_ref(), &self.tags)
+    }
+
+    fn note_sockets(&mut self) {
+        let Some(job) = &mut self.job else {
+            return;
+        };
+        let unnoticed: Vec<bool> = job
+            .sockets
+            .iter()
+            .map(|it| it.is_unnoticed(job.end))
+            .collect();
+        job.note_states();
+        // Linux forgets a half closed socket after a time, which says nothing of its statement.
+        for (socket, was_unnoticed) in job.sockets.iter().zip(unnoticed) {
+            self.has_left_connection |= was_unnoticed
+                && !socket.is_unnoticed(job.end)
+                && socket.traffic.is_some()
+                && socket.last_open_at.elapsed() >= sys::tcp_fin_timeout();
+        }
+    }
+
+    fn note_matches(&mut self, sessions: &Sessions, matches: &Matches) {
+        if let Some(job) = &mut self.job {
+            job.sockets
+                .retain(|it| !matches.explained.contains(&it.inode));
+            let has_had_time = has_had_time_to_close(sessions, job);
+            for socket in &mut job.sockets {
+                socket.has_had_rival |= matches.rivalled.contains(&socket.inode);
+                // A step's later statements are not waited for.
+                socket.is_of_step = false;
+                if has_had_time && socket.is_unnoticed(job.end) {
+                    socket.unnoticed_at = Some(sessions.read_at);
+                }
+            }
+        }
+        self.search = self.next_search(matches.in_flight_until.filter(|&it| sessions.read_at < it));
+        self.may_miss |= matches.may_be_hidden;
+        self.targets.add(sessions, matches);
+    }
+
+    fn next_search(&self, in_flight_until: Option<Moment>) -> Search {
+        let mut sockets = self.job.iter().flat_map(|job| &job.sockets);
+        if sockets.any(|socket| socket.is_unnoticed(self.end())) {
+            Search::AwaitsClose
+        } else if in_flight_until.is_some() {
+            Search::AwaitsArrival
+        } else {
+            Search::Settled
+        }
     }
 
     fn after_rejection(&self, error: &DbError, notify: &dyn Fn(CleanupNotice)) -> CleanupProgress {
@@ -222,7 +318,7 @@ impl Cleanup {
                 pause: PAUSES[1],
             };
         }
-        if self.end == JobEnd::Stopped || has_found_one {
+        if self.end() == JobEnd::Stopped || has_found_one {
             notify(CleanupNotice::Abandoned);
         }
         CleanupProgress::Done {
@@ -230,61 +326,12 @@ impl Cleanup {
         }
     }
 
-    fn look_for_targets(&mut self, backend: &Backend, sessions: &Sessions) {
-        let mut job = self.job.as_mut().map(|job| {
-            let trace = || {
-                job.sockets
-                    .trace(backend.connection.socket().as_fd(), backend.pid)
-            };
-            job.traced.get_or_insert_with(trace)
-        });
-        let matches = matching::find(sessions, job.as_deref(), self.end, &self.tags);
-        if let Some(job) = &mut job {
-            job.sockets
-                .retain(|socket| !matches.explained.contains(&socket.address));
-            let has_had_time = matching::has_had_time_to_close(sessions, job);
-            for socket in &mut job.sockets {
-                socket.has_had_rival |= matches.rivalled.contains(&socket.address);
-                if has_had_time && matches.unnoticed.contains(&socket.address) {
-                    socket.unnoticed_at = Some(sessions.read_at);
-                }
-            }
-        }
-        self.search = if !matches.unnoticed.is_empty() {
-            Search::AwaitsClose
-        } else if matches
-            .in_flight_until
-            .is_some_and(|until| sessions.read_at < until)
-        {
-            Search::AwaitsArrival
-        } else {
-            Search::Settled
-        };
-        self.may_miss |= matches.may_be_hidden;
-        self.targets.add(sessions, &matches);
-    }
-
-    /// After a job's own end, a backend with no statement is on its way out.
-    fn keep_only_statements(&mut self, sessions: &Sessions) {
-        let mut at_work = HashSet::new();
-        for session in &sessions.all {
-            // What we do not cancel could be waiting for our own key.
-            let may_never_end = self.end == JobEnd::Succeeded && session.waits_for_advisory_lock;
-            if session.is_active && !may_never_end {
-                at_work.insert(session.id.pid);
-            }
-        }
-        self.targets.all.retain(|target| {
-            target.verdict > Verdict::Possible && at_work.contains(&target.session.id.pid)
-        });
-    }
-
     fn give_up_weak_evidence(&mut self) {
         let targets = &mut self.targets.all;
         let count = targets.len();
         targets.retain(|target| target.verdict > Verdict::Possible);
-        self.may_miss |=
-            targets.len() < count || (self.search == Search::AwaitsClose && targets.is_empty());
+        self.may_miss |= targets.len() < count;
+        self.has_left_connection |= self.search == Search::AwaitsClose && targets.is_empty();
         self.search = Search::Settled;
     }
 
@@ -297,6 +344,8 @@ impl Cleanup {
             notify(CleanupNotice::Unidentified {
                 tagged: !self.tags.is_empty(),
             });
+        } else if self.has_left_connection {
+            notify(CleanupNotice::ConnectionNeverClosed);
         }
         CleanupProgress::Done {
             has_given_up: self.may_miss,
@@ -305,9 +354,9 @@ impl Cleanup {
 
     /// The strongest verdict that gets no signal.
     fn strongest_awaited(&self) -> Verdict {
-        match self.end {
+        match self.end() {
             JobEnd::Succeeded => Verdict::Direct,
-            JobEnd::Stopped | JobEnd::Failed => Verdict::Dropped,
+            _ => Verdict::Dropped,
         }
     }
 
@@ -320,7 +369,7 @@ impl Cleanup {
             })
     }
 
-    fn tell(&mut self, read_at: Moment, notify: &dyn Fn(CleanupNotice)) {
+    fn tell(&mut self, notify: &dyn Fn(CleanupNotice)) {
         let earlier = self.job.is_none();
         let backends = self.targets.backends(|it| it.stage == Stage::Denied);
         if backends.len() > self.told.denied {
@@ -331,12 +380,19 @@ impl Cleanup {
         let strongest = self.strongest_awaited();
         let backends = self
             .targets
-            .backends(|it| it.verdict <= strongest && read_at > it.found_at + IN_FLIGHT);
+            .backends(|it| it.verdict <= strongest && it.found_at.elapsed() > IN_FLIGHT);
         if !backends.is_empty() && !self.told.waiting {
             self.told.waiting = true;
             let is_likely = |verdict| verdict > Verdict::Possible && verdict <= strongest;
-            notify(if self.end == JobEnd::Succeeded {
+            notify(if self.end() == JobEnd::Succeeded {
                 CleanupNotice::LeftRunning { backends }
+            } else if self
+                .targets
+                .all
+                .iter()
+                .all(|it| it.verdict == Verdict::OfStep)
+            {
+                CleanupNotice::OfSteps { backends }
             } else {
                 CleanupNotice::Awaited {
                     backends,
@@ -347,9 +403,9 @@ impl Cleanup {
             });
         }
 
-        let patience = match self.end {
+        let patience = match self.end() {
             JobEnd::Stopped => 2 * IN_FLIGHT,
-            JobEnd::Failed | JobEnd::Succeeded => PATIENCE_AFTER_OWN_END,
+            _ => PATIENCE_AFTER_OWN_END,
         };
         if self.search == Search::AwaitsClose
             && !self.told.open_connection

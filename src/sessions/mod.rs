@@ -13,8 +13,10 @@
 pub mod activity;
 pub mod cleanup;
 pub mod evidence;
-pub mod matching;
+mod matching;
 pub mod repack;
 pub mod sockets;
 pub mod tag;
 mod targets;
+mod times;
+mod verdict;

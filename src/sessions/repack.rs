@@ -3,12 +3,9 @@
 //! With `--jobs` it acts on no signal until they end, and KILL would leave its trigger on the table.
 //! It is alive and about to clean up, so none of its other statements is touched.
 
-use std::os::fd::AsFd;
-
 use super::activity::{Session, Sessions};
-use super::evidence::{JobSessions, JobSocket, ServerClock, SocketAddress};
-use super::matching::started_during;
-use super::sockets::found::DeadSockets;
+use super::evidence::{JobSocket, JobSockets, ServerClock};
+use super::matching::proved_session;
 use crate::backend::signal;
 use crate::backend::transaction::Backend;
 use crate::connecting::DbError;
@@ -16,11 +13,12 @@ use crate::connecting::DbError;
 /// `sockets` are pg_repack's own.
 pub fn cancel_index_builds(
     backend: &mut Backend,
-    sockets: &DeadSockets,
+    sockets: &JobSockets,
     clock: Option<ServerClock>,
 ) -> Result<(), DbError> {
-    let sessions = Sessions::read(backend, clock)?;
-    let job = sockets.trace_open(backend.connection.socket().as_fd(), backend.pid);
+    let (sessions, mut job) = (Sessions::read(backend, clock, true)?, sockets.clone());
+    job.note_states();
+    job.trace(&sessions, backend);
     let mut builds: Vec<&Session> = sessions.all.iter().collect();
     builds.retain(|it| it.is_active && it.is_repack_index && is_its_own(it, &sessions, &job));
     if builds.is_empty() {
@@ -34,24 +32,18 @@ pub fn cancel_index_builds(
     signal::cancel_statements(backend, &ids, &starts)
 }
 
-fn is_its_own(build: &Session, sessions: &Sessions, job: &JobSessions) -> bool {
-    let is_proof = |socket: &JobSocket| match socket.address {
-        _ if socket.is_traceable => socket.backend == Some(build.id.pid),
-        SocketAddress::Tcp { local, .. } => {
-            build.client == Some(local) && started_during(build, socket, job)
-        }
-        SocketAddress::Unix { .. } => false,
-    };
+fn is_its_own(build: &Session, sessions: &Sessions, job: &JobSockets) -> bool {
+    let is_proof = |it| proved_session(sessions, job, it).is_some_and(|it| it.id == build.id);
     if job.sockets.iter().any(is_proof) {
         return true;
     }
     // Through a proxy or a socket that cannot be traced, each connection still has a backend that
     // started with it. If there are no more such backends than connections, none is a stranger's.
-    let is_untraced = |it: &&JobSocket| !it.is_traceable && sessions.may_be_reached_by(it);
+    let is_untraced = |it: &&JobSocket| !it.is_traceable && it.has_locks_address;
     let untraced: Vec<&JobSocket> = job.sockets.iter().filter(is_untraced).collect();
     let fits = |session: &&Session| {
         (&session.name, session.database) == (&build.name, build.database)
-            && untraced.iter().any(|it| started_during(session, it, job))
+            && untraced.iter().any(|it| session.started_during(it, job))
     };
     fits(&build) && sessions.all.iter().filter(fits).count() == untraced.len()
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use postgres::error::SqlState;
 
 use super::activity::{Session, Sessions};
-use super::matching::{Matches, Verdict};
+use super::verdict::{Matches, Verdict};
 use crate::backend::signal::{self, BackendId};
 use crate::backend::transaction::Backend;
 use crate::connecting::DbError;
@@ -29,6 +29,9 @@ pub struct Target {
     pub verdict: Verdict,
     pub stage: Stage,
     pub found_at: Moment,
+    /// As of the latest reading.
+    pub is_active: bool,
+    pub waits_for_advisory_lock: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,17 +49,21 @@ impl Target {
             verdict,
             stage: Stage::Found,
             found_at: Moment::now(),
+            is_active: session.is_active,
+            waits_for_advisory_lock: session.waits_for_advisory_lock,
         }
     }
 
     /// What is left of it, now that its session looks like this.
-    fn follow(self, now: &Session) -> Option<Self> {
+    fn follow(mut self, now: &Session) -> Option<Self> {
+        self.is_active = now.is_active;
+        self.waits_for_advisory_lock = now.waits_for_advisory_lock;
         match self.verdict {
             Verdict::Direct => Some(self),
             _ if !now.is_busy => None,
             Verdict::Dropped | Verdict::OwnBackend => Some(self),
             _ if now.continues(&self.session) => Some(self),
-            Verdict::Possible => None,
+            Verdict::Possible | Verdict::OfStep => None,
             // It may be the next statement of a batch, or another client's.
             Verdict::Likely | Verdict::OwnStatement => Some(Self::new(now, Verdict::Possible)),
         }
@@ -81,7 +88,7 @@ impl Targets {
         if !matches.explained.is_empty() {
             // What only seemed to fit those sockets is somebody else's.
             self.all.retain(|target| {
-                target.verdict > Verdict::Likely
+                !matches!(target.verdict, Verdict::Possible | Verdict::Likely)
                     || matches.verdicts.contains_key(&target.session.id.pid)
             });
         }

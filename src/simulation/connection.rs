@@ -25,8 +25,8 @@ use crate::lock::server::{
 };
 use crate::record::trust::Record;
 use crate::sessions::cleanup::CleanupProgress;
+use crate::sessions::evidence::JobSockets;
 use crate::sessions::evidence::ServerClock;
-use crate::sessions::sockets::found::DeadSockets;
 use crate::time::Moment;
 
 pub struct ModelServer<'a> {
@@ -398,7 +398,7 @@ impl Holding for ModelServer<'_> {
 
     fn cancel_index_builds(
         &mut self,
-        _sockets: &DeadSockets,
+        _sockets: &JobSockets,
         _clock: Option<ServerClock>,
     ) -> Result<(), DbError> {
         unreachable!("no model job runs pg_repack")
@@ -406,7 +406,7 @@ impl Holding for ModelServer<'_> {
 
     fn end_job_sessions(
         &mut self,
-        _sockets: &Arc<DeadSockets>,
+        _sockets: &Arc<JobSockets>,
         _key: Key,
         _clock: Option<ServerClock>,
     ) -> Result<CleanupProgress, DbError> {

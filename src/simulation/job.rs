@@ -164,6 +164,8 @@ impl World {
         let is_normal = [0, FAILURE].contains(&status)
             && (job.interrupts == 0 || is_leader && !contender.was_asked_to_end);
         job.has_command = false;
+        job.has_failed = status == FAILURE;
+        job.command_ended_at = self.now;
         job.has_sql &= !is_normal || status == FAILURE;
         job.may_leave_a_daemon = is_normal && !contender.job_options.wait_all;
         let mut events = vec![Event::CommandExited(ExitStatus::from_raw(status))];

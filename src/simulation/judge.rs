@@ -142,6 +142,23 @@ impl World {
         is_long && (is_recent || self.now < reachable_from + SETTLING)
     }
 
+    /// `who` no longer keeps its lock for what its command has left.
+    pub fn judge_steps(&mut self, who: usize, has_step: bool) {
+        let contender = &self.contenders[who];
+        let has_waited = self.now >= contender.job.command_ended_at + contender.options().lease.ttl;
+        let has_cause = contender.was_asked_to_end
+            || contender.job_options.max_runtime.is_some()
+            || self
+                .struck(who, |it| it.revokes() || it.cuts_off())
+                .next()
+                .is_some();
+        self.require(
+            !has_step || has_waited || has_cause,
+            who,
+            "let go beside a failed command's step",
+        );
+    }
+
     pub fn require_no_job(&mut self, who: usize) {
         let job = &self.contenders[who].job;
         self.require(

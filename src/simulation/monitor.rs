@@ -12,11 +12,11 @@ use super::world::{Happening, LAST_CALL, World, millis};
 use crate::job::command_line::DockerCommand;
 use crate::job::signals::{Origin, Received};
 use crate::lock::messages::{LockEvent, Order};
-use crate::notice::Notice;
+use crate::notice::{Notice, Step};
 use crate::outcome::Outcome;
 use crate::record::row::Ending;
 use crate::sessions::cleanup::CleanupNotice;
-use crate::sessions::sockets::found::DeadSockets;
+use crate::sessions::evidence::JobSockets;
 use crate::supervisor::lock_handle::{LockHandle, WorkerHandle};
 use crate::supervisor::machine::{Action, Event, Machine, Policy, WorkKind};
 use crate::time::WaitPolicy;
@@ -99,7 +99,14 @@ impl World {
             any,
             proxies: Vec::from_iter(any.then_some(DockerCommand::StopsContainers)),
         };
-        for event in events.into_iter().chain([container, Event::Tick]) {
+        let step = Step {
+            name: "step".into(),
+            pid: 1,
+        };
+        let has_step =
+            self.contenders[who].job.has_descendants && self.contenders[who].job.has_failed;
+        let steps = Event::Steps(Vec::from_iter(has_step.then_some(step)));
+        for event in events.into_iter().chain([container, steps, Event::Tick]) {
             let Some(machine) = &mut self.contenders[who].machine else {
                 return;
             };
@@ -233,10 +240,11 @@ impl World {
                 );
                 self.schedule(Duration::ZERO, killed);
             }
-            Action::EndSessions(_) if job.has_sql => {
-                self.order(who, Order::EndSessions(Arc::new(DeadSockets::none())))
+            Action::EndCommandsSessions(_) => {}
+            Action::EndSessions { .. } if job.has_sql => {
+                self.order(who, Order::EndSessions(Arc::new(JobSockets::none())))
             }
-            Action::EndSessions(_) => {
+            Action::EndSessions { .. } => {
                 self.schedule(
                     Duration::ZERO,
                     Happening::Deliver(who, run, Event::Lock(LockEvent::SessionsEnded)),
@@ -244,7 +252,8 @@ impl World {
             }
             Action::DismissClients => {
                 if job.may_leave_a_daemon {
-                    job.has_descendants = false;
+                    let has_step = std::mem::take(&mut job.has_descendants) && job.has_failed;
+                    self.judge_steps(who, has_step);
                 }
                 self.dismiss_nested(who);
             }

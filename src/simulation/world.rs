@@ -97,6 +97,9 @@ pub struct Job {
     pub has_command: bool,
     pub has_descendants: bool,
     pub has_sql: bool,
+    /// Whether its command ended with a status of its own that is not 0, and when.
+    pub has_failed: bool,
+    pub command_ended_at: Moment,
     pub has_container: bool,
     /// Whether it dies only of KILL.
     pub is_stubborn: bool,
@@ -236,7 +239,9 @@ impl Job {
     }
 
     pub fn is_running(&self) -> bool {
-        self.is_alive() && !self.is_paused && !self.is_killed
+        // What a failed command leaves is never paused.
+        let is_only_step = self.has_failed && self.may_leave_a_daemon;
+        self.is_alive() && !self.is_paused && !self.is_killed && !is_only_step
     }
 }
 

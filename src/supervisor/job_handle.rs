@@ -21,11 +21,12 @@ use crate::job::programs::Program;
 use crate::job::signals::Inherited;
 use crate::job::spared::Spared;
 use crate::nest::info::LockInfo;
+use crate::notice::Step;
 use crate::outcome::Failure;
 use crate::report::{self, systemd};
 use crate::script::follow::{self, Script, Stderr};
 use crate::sessions::evidence::JobEnd;
-use crate::sessions::sockets::found::DeadSockets;
+use crate::sessions::evidence::JobSockets;
 use crate::sessions::sockets::reader::{Reader, Root};
 use crate::sessions::sockets::watch::SocketWatch;
 use crate::sessions::tag::nested_tags;
@@ -40,7 +41,8 @@ pub struct JobHandle<'a> {
     stop_signal: i32,
     pub sockets: Option<SocketWatch>,
     /// What that had seen when the job ended.
-    last_sockets: Option<DeadSockets>,
+    last_sockets: Option<JobSockets>,
+    may_have_sessions: bool,
     /// What it takes to repeat STOP.
     pub pause: Option<Pause>,
     pub containers: Containers,
@@ -132,6 +134,7 @@ impl<'a> JobHandle<'a> {
             stop_signal: plan.stop_signal(),
             sockets: None,
             last_sockets: None,
+            may_have_sessions: false,
             pause: None,
             containers: Containers::default(),
             is_empty: false,
@@ -200,6 +203,20 @@ impl<'a> JobHandle<'a> {
         events
     }
 
+    pub fn steps(&mut self, until: Option<Moment>) -> Event {
+        let describe = |process: Process| Step {
+            name: sys::process_name(process.pid).unwrap_or("a process".into()),
+            pid: process.pid.as_raw(),
+        };
+        Event::Steps(
+            self.processes
+                .steps(until)
+                .into_iter()
+                .map(describe)
+                .collect(),
+        )
+    }
+
     /// A signal may close the job's sockets, so they are read first. The job is frozen meanwhile,
     /// or it could open another before the signal arrives.
     fn read_sockets(&mut self, until: Moment) {
@@ -222,7 +239,7 @@ impl<'a> JobHandle<'a> {
 
     /// `deadline` is the next that the monitor has to meet. Returns the sockets of a pg_repack that
     /// got the signal.
-    pub fn ask_to_end(&mut self, signal: i32, deadline: Option<Moment>) -> Option<DeadSockets> {
+    pub fn ask_to_end(&mut self, signal: i32, deadline: Option<Moment>) -> Option<JobSockets> {
         let command = self.processes.command()?;
         self.forward(SIGSTOP);
         self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(deadline));
@@ -255,7 +272,7 @@ impl<'a> JobHandle<'a> {
     }
 
     /// Returns the sockets of any pg_repack that got the signal.
-    pub fn signal_tree(&mut self) -> Option<DeadSockets> {
+    pub fn signal_tree(&mut self) -> Option<JobSockets> {
         self.containers.signal_proxies(self.stop_signal);
         let mut frozen = self.processes.known().unwrap_or_default().to_vec();
         frozen.retain(|process| process.is_running());
@@ -287,7 +304,7 @@ impl<'a> JobHandle<'a> {
         Event::Killed { clients, others }
     }
 
-    fn sockets_of_repack(&self, processes: &[Process]) -> Option<DeadSockets> {
+    fn sockets_of_repack(&self, processes: &[Process]) -> Option<JobSockets> {
         let mut inodes = Vec::new();
         for process in processes {
             if Program::of(process.pid) == Program::PgRepack {
@@ -298,23 +315,47 @@ impl<'a> JobHandle<'a> {
             return None;
         }
         let mut sockets = self.sockets.as_ref()?.so_far();
-        sockets.by_inode.retain(|inode, _| inodes.contains(inode));
+        sockets.sockets.retain(|it| inodes.contains(&it.inode));
         Some(sockets)
     }
 
-    /// What the job's sessions can be found by, unless it can have none.
-    pub fn dead_sockets(&mut self, end: JobEnd, is_tagged: bool) -> Option<Arc<DeadSockets>> {
-        let sockets = self.last_sockets.get_or_insert_with(|| DeadSockets {
+    /// What the sessions of a command can be found by while its steps go on, unless it can have none.
+    pub fn commands_sockets(&mut self, end: JobEnd, is_tagged: bool) -> Option<Arc<JobSockets>> {
+        let sockets = JobSockets {
+            end,
+            has_daemons: true,
+            ..self.sockets.as_ref()?.so_far()
+        };
+        self.may_have_sessions = sockets.may_have_sessions(is_tagged);
+        self.may_have_sessions.then(|| Arc::new(sockets))
+    }
+
+    /// The same for the whole job.
+    pub fn final_sockets(
+        &mut self,
+        end: JobEnd,
+        awaits_steps: bool,
+        is_tagged: bool,
+    ) -> Option<Arc<JobSockets>> {
+        let mut of_steps = Vec::new();
+        if awaits_steps {
+            for step in self.processes.steps(None) {
+                of_steps.extend(sys::process_sockets(step.pid).unwrap_or_default());
+            }
+        }
+        let sockets = self.last_sockets.get_or_insert_with(|| JobSockets {
             has_daemons: !self.is_empty,
             ..self
                 .sockets
                 .as_mut()
-                .map_or_else(DeadSockets::none, SocketWatch::finish)
+                .map_or_else(JobSockets::none, SocketWatch::finish)
         });
         sockets.end = end;
-        sockets
-            .may_have_sessions(is_tagged)
-            .then(|| Arc::new(sockets.clone()))
+        for socket in &mut sockets.sockets {
+            socket.is_of_step = of_steps.contains(&socket.inode);
+        }
+        self.may_have_sessions |= sockets.may_have_sessions(is_tagged);
+        self.may_have_sessions.then(|| Arc::new(sockets.clone()))
     }
 
     /// Before a message: has it go where the script's do, while the script is there to ask.

@@ -36,7 +36,7 @@ use crate::report::{self, messages};
 use crate::script::follow::Script;
 use crate::script::tunnel;
 use crate::sessions::evidence::JobEnd;
-use crate::sessions::sockets::found::DeadSockets;
+use crate::sessions::evidence::JobSockets;
 use crate::sys::{self, Variable, WakeTimer};
 use crate::time::{Moment, WaitPolicy};
 
@@ -62,6 +62,8 @@ struct Monitor<'a> {
     lock: LockHandle<RealSystem<'a>>,
     job: Option<JobHandle<'a>>,
     spared: Spared,
+    /// Where the lock's server is found: the ports in the settings, and its own.
+    ports: Vec<u16>,
     control: Option<ControlSocket>,
 
     report: RunReport,
@@ -126,6 +128,7 @@ impl<'a> Monitor<'a> {
             lock,
             job: None,
             spared: Spared::default(),
+            ports: Vec::new(),
             control: None,
             report: RunReport::new(plan.subject(), systemd),
             notify_relay: NotifyRelay::from_environment(),
@@ -236,6 +239,11 @@ impl<'a> Monitor<'a> {
             }
             self.pending.push_back(event);
         }
+        if let Some(job) = &mut self.job
+            && self.machine.looks_for_steps()
+        {
+            self.pending.push_back(job.steps(busy_until));
+        }
         if let Some(relay) = &mut self.notify_relay {
             relay.pass_on();
         }
@@ -319,6 +327,7 @@ impl<'a> Monitor<'a> {
     /// It has to be found before the job can stop it.
     fn find_server(&mut self) {
         if let Some(grant) = self.lock.grant() {
+            self.ports = [self.plan.login.settings.ports(), vec![grant.server_port]].concat();
             let found = OwnServer::find(grant.info.keys[0].backend);
             self.spared.server = found.or(self.spared.server.take());
         }
@@ -379,9 +388,8 @@ impl<'a> Monitor<'a> {
                 self.cancel_index_builds(repack);
             }
             (Action::Pause, Some(job)) => {
-                let mut ports = self.plan.login.settings.ports();
-                ports.extend(self.lock.grant().map(|grant| grant.server_port));
-                let (pause, programs) = Pause::begin(&mut job.processes, &ports, kill_deadline);
+                let (pause, programs) =
+                    Pause::begin(&mut job.processes, &self.ports, kill_deadline);
                 job.pause = Some(pause);
                 self.pending.push_back(Event::Paused(programs));
                 self.report.job_paused(true);
@@ -402,7 +410,13 @@ impl<'a> Monitor<'a> {
             (Action::KillTree { spares_clients }, Some(job)) => {
                 self.pending.push_back(job.kill(spares_clients));
             }
-            (Action::EndSessions(end), _) => self.end_sessions(end),
+            (Action::EndCommandsSessions(end), Some(job)) => {
+                let is_tagged = self.plan.invocation.options.tag_sessions;
+                if let Some(sockets) = job.commands_sockets(end, is_tagged) {
+                    self.lock.order(Order::EndCommandsSessions(sockets));
+                }
+            }
+            (Action::EndSessions { end, awaits_steps }, _) => self.end_sessions(end, awaits_steps),
             (Action::DismissClients, _) => {
                 // A daemon that the job left on purpose is left alone.
                 self.switch.aim_at(None);
@@ -522,23 +536,23 @@ impl<'a> Monitor<'a> {
         }
         self.publish_spared();
         if let Some(job) = &mut self.job {
-            job.watch_sockets(plan.login.settings.ports(), began_at);
+            job.watch_sockets(self.ports.clone(), began_at);
         }
         Ok(())
     }
 
-    fn cancel_index_builds(&mut self, repack: Option<DeadSockets>) {
+    fn cancel_index_builds(&mut self, repack: Option<JobSockets>) {
         if let Some(sockets) = repack {
             self.lock.order(Order::CancelIndexBuilds(sockets.into()));
         }
     }
 
-    fn end_sessions(&mut self, end: JobEnd) {
+    fn end_sessions(&mut self, end: JobEnd, awaits_steps: bool) {
         let is_tagged = self.plan.invocation.options.tag_sessions;
         match self
             .job
             .as_mut()
-            .and_then(|job| job.dead_sockets(end, is_tagged))
+            .and_then(|job| job.final_sockets(end, awaits_steps, is_tagged))
         {
             Some(sockets) => self.lock.order(Order::EndSessions(sockets)),
             None => self

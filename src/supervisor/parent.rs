@@ -27,7 +27,7 @@ use crate::notice::Notice;
 use crate::outcome::{Failure, Outcome};
 use crate::report::{self, messages};
 use crate::script::follow::{self, Stderr};
-use crate::sessions::sockets::found::DeadSockets;
+use crate::sessions::evidence::JobSockets;
 use crate::sessions::sockets::watch::SocketWatch;
 use crate::sys::{self, Process, SingleThreaded};
 use crate::time::Moment;
@@ -142,7 +142,7 @@ impl Parent<'_> {
         let sockets = job
             .sockets
             .as_mut()
-            .map_or_else(DeadSockets::none, SocketWatch::finish);
+            .map_or_else(JobSockets::none, SocketWatch::finish);
         drop(job);
         // A server that the job started may be in its group.
         self.switch.aim_at(None);

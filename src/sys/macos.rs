@@ -228,6 +228,10 @@ impl SocketDiagnostics {
         None
     }
 
+    pub fn tcp_socket(&mut self, _local: SocketAddr, _peer: SocketAddr) -> Option<TcpSocket> {
+        match *self {}
+    }
+
     pub fn tcp_info(
         &mut self,
         _inode: u64,
@@ -240,6 +244,10 @@ impl SocketDiagnostics {
 
 pub fn tcp_sockets() -> Option<Vec<TcpSocket>> {
     None
+}
+
+pub fn tcp_fin_timeout() -> Duration {
+    Duration::from_secs(60)
 }
 
 pub fn tcp_sockets_not_interactive() -> HashSet<u64> {

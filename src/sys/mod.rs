@@ -13,6 +13,8 @@ mod threads;
 mod tls;
 mod types;
 
+use std::net::SocketAddr;
+
 pub use descriptors::*;
 use nix::unistd::{Pid, gethostname};
 pub use os::*;
@@ -37,4 +39,28 @@ pub fn process_sockets(pid: Pid) -> Option<Vec<u64>> {
 
 pub fn kill_group(group: Pid, signal: i32) {
     kill(Pid::from_raw(-group.as_raw()), signal);
+}
+
+/// Finds TCP sockets by their two ends.
+pub enum TcpLookup {
+    OneByOne(SocketDiagnostics),
+    /// Where there is no sock_diag, as on gVisor.
+    Table(Vec<TcpSocket>),
+}
+
+impl TcpLookup {
+    pub fn open() -> Option<Self> {
+        let diagnostics = SocketDiagnostics::open().map(Self::OneByOne);
+        diagnostics.or_else(|| tcp_sockets().map(Self::Table))
+    }
+
+    pub fn find(&mut self, local: SocketAddr, peer: SocketAddr) -> Option<TcpSocket> {
+        match self {
+            Self::OneByOne(diagnostics) => diagnostics.tcp_socket(local, peer),
+            Self::Table(all) => all
+                .iter()
+                .copied()
+                .find(|it| (it.local, it.peer) == (local, peer)),
+        }
+    }
 }

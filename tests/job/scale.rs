@@ -1,6 +1,6 @@
 //! A big job or a crowded host delays no signal, and hides no session.
 
-use crate::support::statements::{WORK, WORKING};
+use crate::support::statements::{STANDING_BY, WORK, WORKING};
 use crate::support::*;
 
 /// Only KILL ends any of it. The writers come last, and one is outside the process group.
@@ -72,4 +72,24 @@ fn a_job_with_15000_sockets_has_its_statement_ended() {
     holder.signal(SIGTERM);
     holder.finish().dies_of(SIGTERM);
     assert_eq!(server.sql(WORKING), "0");
+}
+
+/// Each socket fits each statement, since they all began together.
+#[test]
+#[ignore = "needs Python"]
+fn a_job_with_1000_sockets_beside_100_statements_keeps_its_lock() {
+    let server = Server::with_settings("max_connections = 120");
+    let _others = server.start("crowd.py others");
+    server.await_file("service");
+    let mut holder = server.start("pglock --ttl 6 1 crowd.py job");
+    server.await_sql(STANDING_BY, 100);
+    server.await_file("sent");
+    let backend = server.holders(1);
+    holder.signal(SIGTERM);
+    holder.await_stderr("keeping the lock until it ends");
+    throughout(seconds(7), "the lock", || {
+        holder.is_running() && server.holders(1) == backend
+    });
+    server.cancel(STANDING_BY);
+    holder.finish().dies_of(SIGTERM).never_says("lost");
 }

@@ -25,12 +25,12 @@ fn abandon_statement(
 }
 
 fn on_each_route(server: &Server, test: impl Fn(&Shell, &str)) {
-    let relay = Relay::to(server.port);
     let hidden = format!("{HIDDEN} pglock");
     test(server, "pglock");
     test(&server.tcp(), "pglock");
     test(&server.tcp(), &hidden);
-    test(&server.over_tcp(relay.port), &hidden);
+    // The lock takes another way than the job.
+    test(&server.tcp(), &format!("{hidden} -h $PWD"));
 }
 
 #[test]
@@ -72,20 +72,166 @@ fn after_a_success_it_is_waited_for() {
 }
 
 #[test]
+#[ignore = "needs HAProxy"]
+fn behind_a_proxy_it_is_cancelled_after_timeouts_status_and_otherwise_waited_for() {
+    in_parallel([Pooler::haproxy, Pooler::remote_haproxy], |start| {
+        let server = Server::start();
+        let proxy = start(&server);
+        for status in [0, 3, 141] {
+            let holder = abandon_statement(&server, &proxy, "pglock", WORK, status);
+            holder.await_stderr("has not closed the job's connection");
+            assert!(server.is_busy("1"));
+            server.cancel(WORKING);
+            holder
+                .finish()
+                .exits(status.into())
+                .never_says("may still run");
+        }
+        for status in [124, 137] {
+            let holder = abandon_statement(&server, &proxy, "pglock", WORK, status);
+            holder.finish().exits(status.into()).is_silent();
+            assert_eq!(server.sql(WORKING), "0");
+        }
+    });
+}
+
+#[test]
 #[ignore = "needs PgBouncer"]
-fn behind_a_pooler_it_is_waited_for_and_cancelled_only_with_a_tag() {
-    let server = Server::start();
-    let pooler = Pooler::start(&server, "transaction", 4);
-    for status in [0, 3] {
-        let holder = abandon_statement(&server, &pooler, "pglock", WORK, status);
+fn behind_a_pooler_it_takes_timeouts_status_or_a_tag() {
+    in_parallel([false, true], |is_remote| {
+        let server = Server::start();
+        let pooler = if is_remote {
+            Pooler::over_socket(&server, 4)
+        } else {
+            Pooler::start(&server, "transaction", 4)
+        };
+        let holder = abandon_statement(&server, &pooler, "pglock", WORK, 124);
         holder.await_stderr("keeping the lock until it ends");
         assert!(server.is_busy("1"));
         server.cancel(WORKING);
-        holder.finish().exits(status.into());
+        holder.finish().exits(124);
+
+        let tagging = format!("pglock -p {} --tag-sessions", server.port);
+        let holder = abandon_statement(&server, &pooler, &tagging, WORK, 3);
+        holder.finish().exits(3).is_silent();
+        assert_eq!(server.sql(WORKING), "0");
+    });
+}
+
+#[test]
+#[ignore = "needs HAProxy"]
+fn a_backend_that_is_slow_to_exit_costs_no_stranger_its_statement() {
+    in_parallel([3, 124], |status| {
+        let server = Server::start();
+        server.sql("CREATE TABLE start ()");
+        let proxy = Pooler::remote_haproxy(&server);
+        let start = server.session("BEGIN; LOCK start");
+        let psql = |sql| {
+            format!("psql -o /dev/null -c '\\! gate go' -c '\\c' -c 'TABLE start' -c '{sql}'")
+        };
+        // Its exit has to drop the table, and waits for the lock on that.
+        let job = psql("BEGIN; CREATE TEMP TABLE scratch (); COMMIT; SELECT pg_sleep(2.5)");
+        let holder = proxy.start(&format!("pglock --ttl 3 1 -c \"{job}; exit {status}\""));
+        let _stranger = proxy.start(&psql("SELECT pg_sleep(600) AS bystander"));
+        server.await_sql(
+            "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'psql'",
+            2,
+        );
+        server.open("go");
+        server.await_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", 2);
+        drop(start);
+        let table = "SELECT oid::regclass FROM pg_class WHERE relname = 'scratch'";
+        until("the table", || !server.sql(table).is_empty());
+        let _reader = server.session(&format!(
+            "BEGIN; LOCK {} IN ACCESS SHARE MODE",
+            server.sql(table)
+        ));
+        holder.await_stderr("keeping the lock");
+        throughout(seconds(1), "the stranger", || {
+            server.sql(STANDING_BY) == "1"
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs PgBouncer"]
+fn a_client_that_inherits_the_tag_after_the_jobs_has_ended_is_not_cancelled() {
+    // The job's client has ended too, or is idle.
+    let (ended, idle) = ("; sleep .5; gate job", r#" -c "\! sleep .5; gate job""#);
+    in_parallel(
+        [(false, ended), (true, ended), (false, idle), (true, idle)],
+        |(is_stopped, rest)| {
+            let server = Server::start();
+            let pooler = Pooler::over_socket(&server, 1);
+            let holder = pooler.start(&format!(
+            "pglock --ttl 2 -p {} --tag-sessions 1 -c 'psql -c \"SELECT pg_sleep(.3)\"{rest}; exit 3'",
+            server.port
+        ));
+            server.await_file("job.in");
+            let _heir =
+                pooler.start("psql -d application_name= -c 'SELECT pg_sleep(600) AS bystander'");
+            server.await_sql(
+                &format!("{STANDING_BY} AND application_name LIKE 'pgl.%'"),
+                1,
+            );
+            if is_stopped {
+                holder.signal(SIGTERM);
+            } else {
+                server.open("job");
+            }
+            holder.finish();
+            assert_eq!(server.sql(STANDING_BY), "1");
+        },
+    );
+}
+
+#[test]
+fn an_idle_connection_that_a_nat_has_forgotten_is_not_waited_for() {
+    let server = Server::start();
+    let relay = Relay::to(server.port);
+    let holder = server.over_tcp(relay.port).start(
+        "pglock --ttl 1h 1 -c \"psql -o /dev/null -c 'SELECT pg_sleep(.1)' -c '\\! sleep 1.5; gate job'\"",
+    );
+    server.await_file("job.in");
+    relay.stall_last_connection();
+    server.open("job");
+    holder.finish().exits(0).is_silent();
+}
+
+#[test]
+#[ignore = "needs socat and namespaces"]
+fn a_connection_that_linux_forgets_is_warned_of() {
+    let server = Server::start();
+    server.write(
+        "inside",
+        &format!(
+            "ip link set lo up; echo 4 >/proc/sys/net/ipv4/tcp_fin_timeout
+             socat -t 600 TCP-LISTEN:5432,bind=127.0.0.1,fork UNIX:.s.PGSQL.$PGPORT &
+             export PGHOST=127.0.0.1 PGPORT=5432
+             pglock --connect-wait 30 --ttl 1h 1 -c \"timeout 2 psql -c '{WORK}'; exit 3\""
+        ),
+    );
+    server
+        .run("unshare --user --map-root-user --net sh inside")
+        .exits(3)
+        .says("was not seen to close its connection");
+}
+
+#[test]
+fn an_ordinary_job_that_had_a_connection_takes_one_round_trip_more() {
+    let server = Server::with_settings("log_statement = all");
+    let relay = Relay::to(server.port);
+    for shell in [&*server, &server.tcp(), &server.over_tcp(relay.port)] {
+        for status in [0, 3] {
+            let before = server.log().len();
+            let job = format!("psql -c 'SELECT pg_sleep(.3)'; exit {status}");
+            shell
+                .run(&format!("pglock -q 1 -c \"{job}\""))
+                .exits(status);
+            let log = &server.log()[before..];
+            assert_eq!(log.matches("AS is_copy").count(), 1, "{log}");
+        }
     }
-    let holder = abandon_statement(&server, &pooler, "pglock --tag-sessions", WORK, 3);
-    holder.finish().exits(3).is_silent();
-    assert_eq!(server.sql(WORKING), "0");
 }
 
 #[test]
@@ -144,6 +290,18 @@ fn a_statement_that_waits_for_our_own_key_is_not_waited_for() {
 }
 
 #[test]
+fn one_that_waits_for_another_advisory_lock_is() {
+    let server = Server::start();
+    let other = server.session("SELECT pg_advisory_lock(7)");
+    let sql = "SELECT pg_advisory_lock(7) AS job";
+    let holder = abandon_statement(&server, &server, "pglock", sql, 0);
+    holder.await_stderr("left a statement running");
+    assert!(server.is_busy("1"));
+    drop(other);
+    holder.finish().exits(0);
+}
+
+#[test]
 fn the_end_of_a_hold_waits_too() {
     let server = Server::start();
     let script = server.start(&format!(
@@ -162,7 +320,7 @@ fn a_daemon_and_its_statement_are_left_alone() {
     for shell in [&*server, &server.tcp(), &server.over_tcp(relay.port)] {
         for (options, status) in [("", 0), ("", 3), ("--tag-sessions", 3)] {
             server.ok("rm -f job.go");
-            let job = format!("psql -c '{WORK}' 2>/dev/null & gate job; exit {status}");
+            let job = format!("setsid psql -c '{WORK}' 2>/dev/null & gate job; exit {status}");
             let holder = shell.start(&format!("pglock {options} 1 -c \"{job}\""));
             server.await_sql(&format!("{WORKING} AND now() > query_start + '0.3s'"), 1);
             server.open("job");

@@ -111,10 +111,21 @@ impl Pooler {
 
     /// HAProxy, which gives each client a backend of its own.
     pub fn haproxy(server: &Server) -> Self {
+        Self::haproxy_to(server, &format!("127.0.0.1:{}", server.port))
+    }
+
+    /// It reaches the server by the Unix socket, so pglock cannot see that link, as on another host.
+    pub fn remote_haproxy(server: &Server) -> Self {
+        Self::haproxy_to(
+            server,
+            &format!("{}/.s.PGSQL.{}", server.dir.display(), server.port),
+        )
+    }
+
+    fn haproxy_to(server: &Server, address: &str) -> Self {
         let (port, dir) = (server.reserve_port(), server.dir.display());
         let settings = format!(
-            "global\nmaxconn 200\nlisten postgres\nbind 127.0.0.1:{port}\nserver one 127.0.0.1:{}\n",
-            server.port
+            "global\nmaxconn 200\nlisten postgres\nbind 127.0.0.1:{port}\nserver one {address}\n"
         );
         server.write(&format!("{port}.cfg"), &settings);
         let start = format!("haproxy -f {dir}/{port}.cfg &");

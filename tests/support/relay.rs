@@ -44,6 +44,8 @@ struct State {
     abandoned: usize,
     /// Connections below this number are silent for now.
     stalled: usize,
+    /// So is this one.
+    also_stalled: Option<usize>,
 }
 
 impl Relay {
@@ -97,6 +99,10 @@ impl Relay {
     /// The same for the open connections alone.
     pub fn stall_open_connections(&self, stalled: bool) {
         self.change(|state| state.stalled = if stalled { state.connections.len() } else { 0 });
+    }
+
+    pub fn stall_last_connection(&self) {
+        self.change(|state| state.also_stalled = state.connections.len().checked_sub(1));
     }
 
     pub fn go_silent_after(&self, queries: u32) {
@@ -228,6 +234,7 @@ impl Shared {
                 .wait_while(state, |state| {
                     state.silent
                         || number < state.stalled
+                        || state.also_stalled == Some(number)
                         || held_for.is_some_and(|held| state.held_texts.contains(&held))
                 })
                 .unwrap();
@@ -253,6 +260,7 @@ impl Drop for Relay {
     fn drop(&mut self) {
         self.reset(true);
         self.change(|state| state.held_texts.clear());
+        self.change(|state| state.also_stalled = None);
         self.change(|state| (state.silent, state.stalled, state.dropped) = (false, 0, true));
         let _ = TcpStream::connect(("127.0.0.1", self.port));
     }

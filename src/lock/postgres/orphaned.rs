@@ -1,6 +1,5 @@
 //! What the parent does on the server after the monitor was killed and the job stopped.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use crate::backend::redial::Login;
@@ -13,7 +12,7 @@ use crate::notice::Notice;
 use crate::record::own;
 use crate::record::row::Ending;
 use crate::sessions::cleanup::{Cleanup, CleanupNotice, CleanupProgress};
-use crate::sessions::sockets::found::DeadSockets;
+use crate::sessions::evidence::JobSockets;
 use crate::time::Moment;
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
@@ -23,7 +22,7 @@ const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 pub fn clean_up(
     invocation: &Invocation,
     login: &Login,
-    sockets: DeadSockets,
+    sockets: JobSockets,
     ending: Ending,
     patience: &mut dyn FnMut(bool) -> Option<Duration>,
     notify: &dyn Fn(Notice),
@@ -44,15 +43,9 @@ pub fn clean_up(
             connection = connect();
         }
         let has_ended = match &mut connection {
-            Ok((backend, keys)) => end_sessions(
-                invocation,
-                backend,
-                keys,
-                Arc::new(sockets),
-                patience,
-                notify,
-            )
-            .unwrap_or(false),
+            Ok((backend, keys)) => {
+                end_sessions(invocation, backend, keys, sockets, patience, notify).unwrap_or(false)
+            }
             Err(_) => false,
         };
         if !has_ended {
@@ -71,7 +64,7 @@ fn end_sessions(
     invocation: &Invocation,
     backend: &mut Backend,
     keys: &[Key],
-    sockets: Arc<DeadSockets>,
+    sockets: JobSockets,
     patience: &mut dyn FnMut(bool) -> Option<Duration>,
     notify: &dyn Fn(Notice),
 ) -> Result<bool, DbError> {

@@ -7,13 +7,21 @@
 use std::cmp::Ordering;
 use std::time::Duration;
 
-use crate::sessions::evidence::Exchange;
 use crate::sys::TcpInfo;
 
 /// The handshake brings one bare acknowledgement, and the first send another.
 const FIRST_BARE_ACKS: u32 = 2;
 /// By then the kernel has sent any acknowledgement that it has delayed.
 const LONGEST_ACK_DELAY: Duration = Duration::from_millis(250);
+
+/// Whether a socket has received anything since it last sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exchange {
+    Awaited,
+    Answered,
+    /// Most likely awaited. That is reason to wait for a statement, and not to cancel it.
+    Unclear,
+}
 
 /// What the earlier readings of one socket have shown.
 #[derive(Clone, Default)]

@@ -5,7 +5,6 @@
 //! Start at `watch`.
 
 pub mod exchange;
-pub mod found;
 pub mod reader;
-pub mod trace;
+mod trace;
 pub mod watch;

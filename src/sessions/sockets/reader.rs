@@ -3,21 +3,22 @@
 use std::cell::LazyCell;
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use nix::unistd::Pid;
 
-use super::exchange::ExchangeHistory;
-use super::found::{Sockets, WatchedSocket};
 use crate::job::monitor_name::is_monitor;
 use crate::job::programs::Program;
 use crate::job::spared::Spared;
 use crate::job::tree::Children;
 use crate::sessions::evidence::{JobSocket, SocketAddress, Traffic};
-use crate::sys::{self, Process, SocketDiagnostics, TcpInfo, TcpSocket};
+use crate::sys::{self, Process, SocketDiagnostics, TcpInfo, TcpLookup, TcpSocket, UnixSocket};
 use crate::time::Moment;
 
 /// The ports of PostgreSQL and PgBouncer, which count beside those in the connection settings.
 const USUAL_PORTS: [u16; 2] = [5432, 6432];
+/// How long a process on a busy host may take to act on a signal.
+const DYING_TIME: Duration = Duration::from_millis(250);
 /// How many closed sockets are remembered.
 const MAX_CLOSED: usize = 1000;
 /// A server or a pooler sends more than this for a login.
@@ -34,11 +35,24 @@ pub enum Root {
     Script(Pid),
 }
 
+/// What the readings have found.
+#[derive(Clone, Default)]
+pub struct Sockets {
+    /// Those that may lead to a PostgreSQL server.
+    pub by_inode: HashMap<u64, JobSocket>,
+    /// When a socket or a process of the job last could not be read.
+    pub unread_at: Option<Moment>,
+    /// When the job was first about to get a signal.
+    pub ending_since: Option<Moment>,
+    pub period: Duration,
+}
+
 pub struct Reader {
     root: Root,
     spared: Spared,
     ports: Vec<u16>,
     last_read_at: Option<Moment>,
+    signalled_at: Moment,
     /// The job's other open sockets, so that the kernel's tables are read only for new ones.
     others: HashMap<u64, OtherSocket>,
 }
@@ -71,6 +85,7 @@ impl Reader {
             spared,
             ports,
             last_read_at: None,
+            signalled_at: Moment::default(),
             others: HashMap::new(),
         }
     }
@@ -91,7 +106,7 @@ impl Reader {
             .map(|(inode, pid)| (*inode, *pid))
             .collect();
         if !new.is_empty() {
-            self.look_up(&new, sockets, now);
+            self.look_up(&new, sockets);
         }
         if !is_complete
             || self
@@ -103,22 +118,22 @@ impl Reader {
         }
 
         self.last_read_at = Some(now);
+        if before_signal {
+            self.signalled_at = now;
+        }
+        let is_just_signalled = now < self.signalled_at + DYING_TIME;
 
-        let mut diagnostics = if sockets.by_inode.is_empty() {
-            None
-        } else {
-            SocketDiagnostics::open()
-        };
+        let mut diagnostics = SocketDiagnostics::open();
         let (mut closed, mut infos) = (Vec::new(), Vec::new());
         for (&inode, seen) in &mut sockets.by_inode {
             if !open.contains_key(&inode) {
-                seen.socket.closed_by.get_or_insert_with(Moment::now);
-                closed.push(seen.last_at);
+                seen.closed_by.get_or_insert_with(Moment::now);
+                closed.push(seen.last_open_at);
                 continue;
             }
-            seen.last_at = now;
-            seen.socket.closed_by = None;
-            if let SocketAddress::Tcp { local, peer } = seen.socket.address
+            seen.last_open_at = now;
+            seen.closed_by = None;
+            if let SocketAddress::Tcp { local, peer } = seen.address
                 && let Some(diagnostics) = &mut diagnostics
                 && let Some(info) = diagnostics.tcp_info(inode, local, peer)
             {
@@ -129,11 +144,15 @@ impl Reader {
         let not_interactive = LazyCell::new(sys::tcp_sockets_not_interactive);
         for (inode, seen, info, read_at) in infos {
             seen.note_traffic(&info, read_at, || !not_interactive.contains(&inode));
-            seen.socket.was_read_frozen = before_signal;
+            // A process can take a while to be continued, and to die of its signal.
+            let is_still_frozen = || is_just_signalled || Process::find(open[&inode]).stopped;
+            seen.was_read_frozen = before_signal || (seen.was_read_frozen && is_still_frozen());
         }
         closed.sort();
         if let Some(&oldest) = closed.iter().rev().nth(MAX_CLOSED) {
-            sockets.by_inode.retain(|_, seen| seen.last_at >= oldest);
+            sockets
+                .by_inode
+                .retain(|_, seen| seen.last_open_at >= oldest);
         }
     }
 
@@ -161,52 +180,32 @@ impl Reader {
         (open, is_complete)
     }
 
-    fn look_up(&mut self, new: &[(u64, Pid)], sockets: &mut Sockets, now: Moment) {
+    fn look_up(&mut self, new: &[(u64, Pid)], sockets: &mut Sockets) {
         let inherited = sys::process_sockets(Pid::this()).unwrap_or_default();
         let (unix, tcp) = (sys::unix_sockets(), LazyCell::new(open_tcp_sockets));
-        let by_ends = LazyCell::new(|| -> HashMap<(SocketAddr, SocketAddr), u64> {
-            tcp.iter()
-                .flatten()
-                .map(|(&inode, it)| ((it.local, it.peer), inode))
-                .collect()
-        });
-        let mut clients = HashMap::new();
+        let (mut clients, mut lookup) = (HashMap::new(), TcpLookup::open());
         for &(inode, pid) in new {
             let client = clients.entry(pid).or_insert_with(|| Client::read(pid));
             // Neither a nested pglock's connection nor one that pglock's caller left open is the
             // job's.
             let found = if client.is_pglock || inherited.contains(&inode) {
                 Err(OtherSocket::Irrelevant)
-            } else if let Some((unix, socket)) =
-                unix.as_ref().and_then(|it| Some((it, it.get(&inode)?)))
+            } else if let Some(unix) = &unix
+                && let Some(socket) = unix.get(&inode)
             {
-                let peer = if socket.name.is_empty() {
-                    unix.get(&socket.peer_inode)
-                } else {
-                    None
-                };
-                match peer.filter(|it| it.postgres_port().is_some()) {
-                    Some(it) => Ok((
-                        SocketAddress::Unix {
-                            name: it.name.clone(),
-                            peer_inode: socket.peer_inode,
-                        },
-                        true,
-                        Some(socket.peer_inode),
-                    )),
-                    None if socket.peer_inode == 0 && socket.name.is_empty() => {
-                        Err(OtherSocket::Unconnected)
-                    }
-                    None => Err(OtherSocket::Irrelevant),
-                }
+                unix_connection(socket, unix)
             } else if let Some(&TcpSocket { local, peer, .. }) =
                 tcp.as_ref().and_then(|it| it.get(&inode))
             {
-                let peer_inode = by_ends.get(&(peer, local)).copied();
-                let address = SocketAddress::Tcp { local, peer };
                 let is_database = self.is_database(client, peer);
+                let other_end = lookup.as_mut().and_then(|it| it.find(peer, local));
                 if is_database || peer.port() >= FIRST_FREE_PORT {
-                    Ok((address, is_database, peer_inode))
+                    Ok(JobSocket {
+                        address: SocketAddress::Tcp { local, peer },
+                        peer_inode: other_end.map(|it| it.inode).filter(|&it| it != 0),
+                        is_database,
+                        ..JobSocket::default()
+                    })
                 } else {
                     Err(OtherSocket::Irrelevant)
                 }
@@ -215,33 +214,26 @@ impl Reader {
             } else {
                 Err(OtherSocket::Unconnected)
             };
-            match found {
-                Ok((address, is_database, peer_inode)) => {
+            match (found, self.others.remove(&inode)) {
+                (Ok(socket), earlier) => {
                     // One that was still unconnected at an earlier reading can be of any age.
-                    let may_be_old = matches!(
-                        self.others.get(&inode),
-                        Some(OtherSocket::StillUnconnected | OtherSocket::Unreadable)
-                    );
-                    let opened_after = match self.last_read_at {
-                        Some(last_read_at) if !may_be_old => last_read_at,
+                    let opened_after = match (self.last_read_at, earlier) {
+                        (Some(last_read_at), None | Some(OtherSocket::Unconnected)) => last_read_at,
                         _ => Moment(Process::find(pid).started),
                     };
-                    let socket = JobSocket::new(address, is_database, opened_after);
                     sockets.by_inode.insert(
                         inode,
-                        WatchedSocket {
-                            socket,
-                            peer_inode,
-                            last_at: now,
-                            history: ExchangeHistory::default(),
+                        JobSocket {
+                            inode,
+                            opened_after,
+                            ..socket
                         },
                     );
-                    self.others.remove(&inode);
                 }
-                Err(OtherSocket::Unconnected) if self.others.contains_key(&inode) => {
+                (Err(OtherSocket::Unconnected), Some(_)) => {
                     self.others.insert(inode, OtherSocket::StillUnconnected);
                 }
-                Err(other) => _ = self.others.insert(inode, other),
+                (Err(other), _) => _ = self.others.insert(inode, other),
             }
         }
     }
@@ -253,14 +245,33 @@ impl Reader {
     }
 }
 
+fn unix_connection(
+    socket: &UnixSocket,
+    all: &HashMap<u64, UnixSocket>,
+) -> Result<JobSocket, OtherSocket> {
+    match all.get(&socket.peer_inode) {
+        _ if !socket.name.is_empty() => Err(OtherSocket::Irrelevant),
+        Some(peer) if peer.postgres_port().is_some() => Ok(JobSocket {
+            address: SocketAddress::Unix {
+                name: peer.name.clone(),
+            },
+            peer_inode: Some(socket.peer_inode),
+            is_database: true,
+            ..JobSocket::default()
+        }),
+        _ if socket.peer_inode == 0 => Err(OtherSocket::Unconnected),
+        _ => Err(OtherSocket::Irrelevant),
+    }
+}
+
 /// The TCP sockets that a process has open, by inode. The kernel lists the others with inode 0: those
 /// that have been closed, and those that a server has not yet accepted.
-pub fn open_tcp_sockets() -> Option<HashMap<u64, TcpSocket>> {
+fn open_tcp_sockets() -> Option<HashMap<u64, TcpSocket>> {
     let open = sys::tcp_sockets()?.into_iter().filter(|it| it.inode != 0);
     Some(open.map(|socket| (socket.inode, socket)).collect())
 }
 
-impl WatchedSocket {
+impl JobSocket {
     fn note_traffic(
         &mut self,
         info: &TcpInfo,
@@ -268,9 +279,9 @@ impl WatchedSocket {
         is_interactive: impl FnOnce() -> bool,
     ) {
         if info.bytes_received >= LOGIN_BYTES {
-            self.socket.logged_in_by.get_or_insert(read_at);
+            self.logged_in_by.get_or_insert(read_at);
         }
-        self.socket.traffic = Some(Traffic {
+        self.traffic = Some(Traffic {
             sent_at: read_at - info.since_sent,
             received_at: read_at - info.since_received,
             read_at,

@@ -4,8 +4,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::found::{DeadSockets, Sockets};
-use super::reader::Reader;
+use super::reader::{Reader, Sockets};
+use crate::sessions::evidence::JobSockets;
 use crate::sys;
 use crate::time::{Moment, thread_time};
 
@@ -86,12 +86,12 @@ impl SocketWatch {
     }
 
     /// Stops reading, and returns all that was seen.
-    pub fn finish(&mut self) -> DeadSockets {
+    pub fn finish(&mut self) -> JobSockets {
         self.state = WatchState::Finished;
         self.so_far()
     }
 
-    pub fn so_far(&self) -> DeadSockets {
+    pub fn so_far(&self) -> JobSockets {
         let mut sockets = self
             .seen
             .lock()
@@ -101,18 +101,17 @@ impl SocketWatch {
         // A socket that closed before the job was stopped did so in the ordinary way.
         let ending_since = sockets.ending_since.unwrap_or(now);
         for seen in sockets.by_inode.values_mut() {
-            seen.socket.is_recent = seen
-                .socket
+            seen.is_recent = seen
                 .closed_by
                 .is_none_or(|closed| closed >= ending_since - PERIODS[0]);
         }
         let lately = (now - 2 * sockets.period.max(PERIODS[1])).min(ending_since);
-        DeadSockets {
-            by_inode: sockets.by_inode,
+        JobSockets {
+            sockets: sockets.by_inode.into_values().collect(),
             has_unread: self.was_late || sockets.unread_at.is_some_and(|at| at >= lately),
             began_at: self.began_at,
             ended_at: now,
-            ..DeadSockets::none()
+            ..JobSockets::none()
         }
     }
 }

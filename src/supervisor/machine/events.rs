@@ -7,7 +7,7 @@ use crate::job::command_line::DockerCommand;
 use crate::job::programs::Program;
 use crate::job::signals::{Received, Recipient};
 use crate::lock::messages::{LockEvent, Release};
-use crate::notice::Notice;
+use crate::notice::{Notice, Step};
 use crate::options::{JobOptions, LockOptions};
 use crate::outcome::{Failure, Outcome};
 use crate::sessions::evidence::JobEnd;
@@ -64,6 +64,8 @@ pub enum Event {
     },
     /// A Docker client has ended, and its container cannot be followed.
     LostTrackOfContainer,
+    /// The processes that are left in the command's session.
+    Steps(Vec<Step>),
     /// Whether any nested pglock is connected.
     NestedClients(bool),
     UnlockRequested,
@@ -110,9 +112,14 @@ pub enum Action {
     KillTree {
         spares_clients: bool,
     },
+    /// End what a failed command left running on the server, while its steps go on.
+    EndCommandsSessions(JobEnd),
     /// End what the job left running on the server.
-    /// It can come a second time, with `Failed` in place of `Succeeded`.
-    EndSessions(JobEnd),
+    /// It can come a second time, for a job that is no longer waited for.
+    EndSessions {
+        end: JobEnd,
+        awaits_steps: bool,
+    },
     /// Tell nested pglocks that the lock no longer covers them, and accept no more.
     DismissClients,
     SyncWithParent,

@@ -5,7 +5,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use super::events::{Action, WorkKind};
-use super::state::{JobState, Machine, ParentSync};
+use super::state::{JobState, Lock, Machine, ParentSync};
 use crate::notice::Notice;
 use crate::outcome::{Failure, LossReason, Outcome};
 use crate::time::Moment;
@@ -22,6 +22,7 @@ impl Machine {
             }
             JobState::Running { .. } => self.watch_command(now),
             JobState::Exited { status, sync } => self.watch_descendants(now, status, sync),
+            JobState::AwaitingSteps { status } => self.watch_steps(now, status),
             JobState::Stopping { .. } | JobState::EndingSessions(_) | JobState::Gone => {}
         }
         if let JobState::Stopping { step, next_poll } = self.job {
@@ -29,6 +30,9 @@ impl Machine {
         }
         if let JobState::EndingSessions(wait) = self.job {
             self.watch_sessions(now, wait);
+        }
+        if let JobState::Gone = self.job {
+            self.warn_of_steps();
         }
     }
 
@@ -88,7 +92,7 @@ impl Machine {
             self.report_loss(reason);
             self.stop(now, Outcome::Lost);
         } else if (self.run.unlock_requested || self.script_ended) && !self.run.nested_clients {
-            self.end_by_itself(now, ExitStatus::default());
+            self.end_by_itself(now, ExitStatus::default(), false);
         } else if let Some(signal) = self.shutdown {
             self.report(Notice::GivingUpHold { signal });
             self.stop(now, Outcome::Lost);
@@ -170,14 +174,22 @@ impl Machine {
             return;
         }
         let waits_for_descendants = self.policy.job.wait_all || self.run.nested_clients;
-        if waits_for_descendants && !self.run.tree_empty {
-            self.job = JobState::Exited {
-                status,
-                sync: ParentSync::Done,
-            };
-            return self.watch_command(now);
+        let has_own_lock = !matches!(self.lock, Lock::Borrowed);
+        if !self.run.tree_empty && waits_for_descendants {
+            self.wait_for_descendants(now, status);
+        } else if !self.run.tree_empty && !status.success() && has_own_lock {
+            self.wait_for_steps(now, status);
+        } else {
+            self.end_by_itself(now, status, false);
         }
-        self.end_by_itself(now, status);
+    }
+
+    pub(super) fn wait_for_descendants(&mut self, now: Moment, status: ExitStatus) {
+        self.job = JobState::Exited {
+            status,
+            sync: ParentSync::Done,
+        };
+        self.watch_command(now);
     }
 
     pub(super) fn on_command_exited(&mut self, status: ExitStatus) {
@@ -253,6 +265,7 @@ impl Machine {
                 )
                 .min(),
             JobState::Exited { .. } => self.run.runs_until,
+            JobState::AwaitingSteps { .. } => self.steps_deadline(),
             JobState::Stopping { next_poll, .. } => Some(next_poll),
             JobState::EndingSessions(wait) => self.sessions_deadline(wait),
             JobState::NotStarted | JobState::Gone => None,

@@ -5,7 +5,7 @@
 //! order within a batch cannot start a job that a signal in the same batch forbids, or stop one
 //! whose heartbeat in the same batch was answered.
 //!
-//! Start at [`Machine::handle`]. `lock`, `job`, `pause`, `stop`, `containers`, `sessions` and
+//! Start at [`Machine::handle`]. `lock`, `job`, `pause`, `stop`, `containers`, `steps`, `sessions` and
 //! `signals` each have the rules for one part.
 
 mod containers;
@@ -16,6 +16,7 @@ mod pause;
 mod sessions;
 mod signals;
 mod state;
+mod steps;
 mod stop;
 
 use crate::notice::Notice;
@@ -56,6 +57,11 @@ impl Machine {
                 (self.run.has_container, self.run.proxies) = (any, proxies);
             }
             Event::LostTrackOfContainer => self.report(Notice::ContainerNotFollowed),
+            Event::Steps(steps) => {
+                if let Some(wait) = &mut self.run.step_wait {
+                    wait.steps = Some(steps);
+                }
+            }
             Event::NestedClients(any) => self.run.nested_clients = any,
             Event::UnlockRequested => self.run.unlock_requested = true,
             Event::ScriptEnded => self.script_ended = true,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::events::Action;
 use super::state::{JobState, Lock, Machine, SessionWait};
 use crate::notice::Notice;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, shell_status};
 use crate::sessions::cleanup::CleanupNotice;
 use crate::sessions::evidence::JobEnd;
 use crate::time::Moment;
@@ -14,33 +14,36 @@ use crate::time::Moment;
 /// How long the server gets to answer before it counts as out of reach.
 const SESSIONS_TIMEOUT: Duration = Duration::from_secs(5);
 
+impl SessionWait {
+    /// Whether it waits for statements that are proved to be the job's.
+    fn is_patient(self) -> bool {
+        self.end == JobEnd::Succeeded || self.awaits_steps
+    }
+}
+
 impl Machine {
     /// The outcome is fixed from here on, so a loss cannot make a finished run one to repeat.
-    pub(super) fn end_by_itself(&mut self, now: Moment, status: ExitStatus) {
+    pub(super) fn end_by_itself(&mut self, now: Moment, status: ExitStatus, awaits_steps: bool) {
         self.run.outcome = Some(Outcome::Ran(status));
         // The outer holder looks for our job's sessions when its own job ends.
         if let Lock::Borrowed = self.lock {
             return self.end_job(now);
         }
-        let end = if status.success() {
-            JobEnd::Succeeded
-        } else {
-            JobEnd::Failed
-        };
-        self.end_sessions(now, end);
+        self.end_sessions(now, JobEnd::of_status(shell_status(status)), awaits_steps);
         self.actions.push(Action::DismissClients);
     }
 
-    pub(super) fn end_sessions(&mut self, now: Moment, end: JobEnd) {
+    pub(super) fn end_sessions(&mut self, now: Moment, end: JobEnd, awaits_steps: bool) {
         self.job = JobState::EndingSessions(SessionWait {
             end,
+            awaits_steps,
             may_have_sql: end != JobEnd::Succeeded,
             last_news_at: now,
             can_only_wait: false,
             give_up_at: None,
         });
         // Safeguard: the job's sessions are ended before the lock is let go.
-        self.actions.push(Action::EndSessions(end));
+        self.actions.push(Action::EndSessions { end, awaits_steps });
     }
 
     pub(super) fn watch_sessions(&mut self, now: Moment, mut wait: SessionWait) {
@@ -48,17 +51,20 @@ impl Machine {
             self.note_late_loss();
         }
         // Whatever would stop a job also ends the statement that it has left.
-        let exceeded = self.exceeded_runtime(now);
-        if wait.end == JobEnd::Succeeded
-            && (self.shutdown.is_some() || self.run.loss.is_some() || exceeded.is_some())
-        {
-            if let Some(limit) = exceeded
+        if wait.is_patient() && self.is_interrupted(now) {
+            if let Some(limit) = self.exceeded_runtime(now)
                 && wait.can_only_wait
             {
                 self.report(Notice::MaxRuntimeReached(limit));
             }
-            wait.end = JobEnd::Failed;
-            self.actions.push(Action::EndSessions(wait.end));
+            if wait.end == JobEnd::Succeeded {
+                wait.end = JobEnd::Failed;
+            }
+            wait.awaits_steps = false;
+            self.actions.push(Action::EndSessions {
+                end: wait.end,
+                awaits_steps: false,
+            });
         }
         if self.out_of_reach_at(wait).is_some_and(|time| time <= now) {
             wait.can_only_wait = true;
@@ -100,7 +106,7 @@ impl Machine {
     }
 
     pub(super) fn sessions_deadline(&self, wait: SessionWait) -> Option<Moment> {
-        let runs_until = if wait.end == JobEnd::Succeeded {
+        let runs_until = if wait.is_patient() {
             self.run.runs_until
         } else {
             None

@@ -31,6 +31,7 @@ impl Machine {
             }
             JobState::Running { .. }
             | JobState::Exited { .. }
+            | JobState::AwaitingSteps { .. }
             | JobState::Stopping { .. }
             | JobState::EndingSessions(_) => {
                 if self.asks_to_end(signal) {

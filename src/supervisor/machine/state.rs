@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::events::{Action, Policy};
 use crate::job::command_line::DockerCommand;
 use crate::job::signals::{Recipient, RequestsToEnd};
-use crate::notice::{KillReason, Notice};
+use crate::notice::{KillReason, Notice, Step};
 use crate::outcome::{LossReason, Outcome};
 use crate::sessions::evidence::JobEnd;
 use crate::time::Moment;
@@ -78,6 +78,7 @@ pub(super) struct Run {
     pub(super) give_up_container_at: Option<Moment>,
     /// The kinds of notice that are given only once, and have been.
     pub(super) told: Vec<Discriminant<Notice>>,
+    pub(super) step_wait: Option<StepWait>,
     pub(super) nested_clients: bool,
     pub(super) unlock_requested: bool,
 }
@@ -119,6 +120,10 @@ pub(super) enum JobState {
         status: ExitStatus,
         sync: ParentSync,
     },
+    /// The command has failed, and may have left steps running.
+    AwaitingSteps {
+        status: ExitStatus,
+    },
     Stopping {
         step: StopStep,
         next_poll: Moment,
@@ -151,9 +156,17 @@ pub(super) enum StopStep {
     },
 }
 
+pub(super) struct StepWait {
+    pub(super) since: Moment,
+    /// `None` until the first look.
+    pub(super) steps: Option<Vec<Step>>,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SessionWait {
     pub(super) end: JobEnd,
+    /// Whether the statements of steps that are still running are waited for too.
+    pub(super) awaits_steps: bool,
     /// Whether anything speaks for the job having left a statement.
     pub(super) may_have_sql: bool,
     pub(super) last_news_at: Moment,

@@ -71,7 +71,7 @@ impl Machine {
             let may_be_by_job = self.run.may_have_stopped_server;
             self.report(Notice::ServerStillDown { may_be_by_job });
         }
-        self.end_sessions(now, JobEnd::Stopped);
+        self.end_sessions(now, JobEnd::Stopped, false);
     }
 
     fn advance_stop(&mut self, now: Moment, mut step: StopStep, mut next_poll: Moment) {

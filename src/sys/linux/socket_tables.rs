@@ -12,6 +12,7 @@ use procfs::net;
 use crate::sys::types::{TcpInfo, TcpSocket, TcpState, UnixSocket};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const INET_DIAG_INFO: u16 = 2;
 const HEADER_SIZE: usize = size_of::<libc::nlmsghdr>();
 
 /// The offsets of the fields that we read in the kernel's structures, and their sizes.
@@ -20,6 +21,7 @@ mod layout {
     pub const NLMSG_TYPE: usize = 4;
     pub const NLMSGERR_ERROR: usize = 0;
 
+    pub const INET_DIAG_MSG_STATE: usize = 1;
     pub const INET_DIAG_MSG_INODE: usize = 68;
     pub const INET_DIAG_MSG_SIZE: usize = 72;
 
@@ -47,13 +49,23 @@ pub fn tcp_sockets() -> Option<Vec<TcpSocket>> {
         inode: entry.inode,
         local: canonical(entry.local_address),
         peer: canonical(entry.remote_address),
-        state: match entry.state {
-            net::TcpState::Established => TcpState::Established,
-            net::TcpState::FinWait1 | net::TcpState::FinWait2 => TcpState::ClosedHere,
-            _ => TcpState::Other,
-        },
+        state: tcp_state(entry.state.to_u8()),
     });
     Some(sockets.collect())
+}
+
+fn tcp_state(number: u8) -> TcpState {
+    match net::TcpState::from_u8(number) {
+        Some(net::TcpState::Established) => TcpState::Established,
+        Some(net::TcpState::FinWait1 | net::TcpState::FinWait2) => TcpState::ClosedHere,
+        _ => TcpState::Other,
+    }
+}
+
+/// How long the kernel remembers a connection that only this end has closed.
+pub fn tcp_fin_timeout() -> Duration {
+    let setting = fs::read_to_string("/proc/sys/net/ipv4/tcp_fin_timeout").unwrap_or_default();
+    Duration::from_secs(setting.trim().parse().unwrap_or(60))
 }
 
 /// The inodes of the TCP sockets that are known not to be in interactive mode, which the kernel's
@@ -103,8 +115,7 @@ impl SocketDiagnostics {
     }
 
     /// Asks for one socket, so that the cost does not grow with the host.
-    pub fn tcp_info(&mut self, inode: u64, local: SocketAddr, peer: SocketAddr) -> Option<TcpInfo> {
-        const INET_DIAG_INFO: u16 = 2;
+    fn describe(&mut self, local: SocketAddr, peer: SocketAddr) -> Option<Vec<u8>> {
         let address = |address: SocketAddr| match address.ip() {
             IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
             IpAddr::V6(ip) => ip.octets().to_vec(),
@@ -135,8 +146,25 @@ impl SocketDiagnostics {
         let mut buffer = [0; 2048];
         let length = self.0.read(&mut buffer).ok()?;
         let (header, message) = buffer[..length].split_at_checked(HEADER_SIZE)?;
-        let found_inode = u32_at(message, layout::INET_DIAG_MSG_INODE)?;
-        if !describes_socket(header) || u64::from(found_inode) != inode {
+        describes_socket(header).then(|| message.to_vec())
+    }
+
+    pub fn tcp_socket(&mut self, local: SocketAddr, peer: SocketAddr) -> Option<TcpSocket> {
+        let message = self.describe(local, peer)?;
+        let state = *message.get(layout::INET_DIAG_MSG_STATE)?;
+        let inode = u32_at(&message, layout::INET_DIAG_MSG_INODE)?.into();
+        // Where there is no such connection, the kernel answers with a listener on the local port.
+        (state != net::TcpState::Listen.to_u8()).then(|| TcpSocket {
+            inode,
+            local,
+            peer,
+            state: tcp_state(state),
+        })
+    }
+
+    pub fn tcp_info(&mut self, inode: u64, local: SocketAddr, peer: SocketAddr) -> Option<TcpInfo> {
+        let message = self.describe(local, peer)?;
+        if u64::from(u32_at(&message, layout::INET_DIAG_MSG_INODE)?) != inode {
             return None;
         }
         let (_, info) = attributes(message.get(layout::INET_DIAG_MSG_SIZE..)?)

@@ -14,9 +14,9 @@ use crate::lock::messages::{LockEvent, OwnLock};
 use crate::lock::postgres::{holding, locks};
 use crate::lock::server::{HolderPoll, Holding};
 use crate::sessions::cleanup::{Cleanup, CleanupProgress};
+use crate::sessions::evidence::JobSockets;
 use crate::sessions::evidence::ServerClock;
 use crate::sessions::repack;
-use crate::sessions::sockets::found::DeadSockets;
 use crate::sys;
 use crate::time::Moment;
 
@@ -65,7 +65,7 @@ impl Holding for RealServer<'_> {
 
     fn cancel_index_builds(
         &mut self,
-        sockets: &DeadSockets,
+        sockets: &JobSockets,
         clock: Option<ServerClock>,
     ) -> Result<(), DbError> {
         repack::cancel_index_builds(self.backend()?, sockets, clock)
@@ -73,20 +73,20 @@ impl Holding for RealServer<'_> {
 
     fn end_job_sessions(
         &mut self,
-        sockets: &Arc<DeadSockets>,
+        sockets: &Arc<JobSockets>,
         key: Key,
         clock: Option<ServerClock>,
     ) -> Result<CleanupProgress, DbError> {
         let mut cleanup = self.cleanup.take().unwrap_or_else(|| {
             let tag = self.invocation.tag(key, &self.info.database);
             Cleanup::of_job(
-                Arc::clone(sockets),
+                JobSockets::clone(sockets),
                 tag,
                 clock,
                 self.invocation.options.lease.ttl,
             )
         });
-        cleanup.end = sockets.end;
+        cleanup.update(sockets);
         self.run_cleanup(cleanup)
     }
 
