@@ -9,7 +9,9 @@ use super::jobs::Job;
 use super::setups::Setup;
 
 /// Faults that take more than a pair of values to show. Every run of all pairs has these.
-const KNOWN: [&str; 5] = [
+const KNOWN: [&str; 7] = [
+    "Shell,PgBouncer,OneRole,NoTerminal,Failure",
+    "Shell,RemoteProxy,OneRole,NoTerminal,Failure",
     "Hold,Terminal,Silence",
     "HoldThreads,Terminal,Restart",
     "Replication,Tcp,Restart",
@@ -116,5 +118,5 @@ fn few_cases_have_every_pair_of_values() {
         cases.iter().flat_map(|case| case.pairs()).collect()
     };
     assert_eq!(pairs(&chosen), pairs(&all));
-    assert!(chosen.len() < 110, "{}", chosen.len());
+    assert!(chosen.len() < 120, "{}", chosen.len());
 }

@@ -4,7 +4,7 @@
 use super::cases::Case;
 use super::events::{Event, Outage};
 use super::jobs::Job;
-use super::setups::{Input, Roles, Route};
+use super::setups::{Input, Roles};
 
 /// What the job's caller got.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,6 +25,8 @@ pub struct Seen {
     /// How many of the job's statements were running when the next job started.
     pub statements_left: u32,
     pub outage: Outage,
+    /// Whether an ordinary job kept its lock until the other clients' statements had ended.
+    pub has_waited_for_others: bool,
     pub errors_of_others: Vec<String>,
 }
 
@@ -38,12 +40,15 @@ pub fn fails_by_itself(case: Case) -> bool {
 /// The limit in docs/guarantees.md, if there is one, by which the job's SQL may outlive its lock.
 pub fn limit_on_sql(case: Case) -> Option<&'static str> {
     let is_ctrl_c = case.event == Event::Signal && case.setup.input == Input::Terminal;
-    let ends_by_itself =
-        fails_by_itself(case) || (case.job.uses_hold() && case.event == Event::Signal);
+    let has_ordinary_end =
+        case.event == Event::Failure || (case.job.uses_hold() && case.event == Event::Signal);
     if case.job.uses_hold() && is_ctrl_c {
         Some("--hold frees the lock when the script ends, even if its children live on")
-    } else if ends_by_itself
-        && (case.setup.roles, case.setup.route) == (Roles::TwoRoles, Route::PgBouncer)
+    } else if has_ordinary_end && case.setup.route.is_pooled() {
+        Some("after an ordinary status, a statement behind a pooler is not looked for")
+    } else if fails_by_itself(case)
+        && case.setup.route.is_pooled()
+        && case.setup.roles == Roles::TwoRoles
     {
         Some("after a job's own end, another role's statement behind a pooler is not found")
     } else {
@@ -112,6 +117,13 @@ pub fn holes(case: Case, seen: &Seen) -> Vec<String> {
         return Vec::new();
     }
     vec!["what the job's pipeline wrote is no prefix of what it writes without pglock".into()]
+}
+
+pub fn delays(seen: &Seen) -> Vec<String> {
+    if seen.has_waited_for_others {
+        return vec!["an ordinary job's exit waited for another client".into()];
+    }
+    Vec::new()
 }
 
 pub fn harm_to_others(seen: &Seen) -> Vec<String> {

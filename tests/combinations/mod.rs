@@ -1,5 +1,6 @@
 //! Kinds of job, set-ups and events in combination, before these judges: no overlap, no change to a
-//! job that kept its lock, no hole in a stopped job's output, and no harm to the server or its other clients.
+//! job that kept its lock, no hole in a stopped job's output, no wait for others after an ordinary
+//! job, and no harm to the server or its other clients.
 //!
 //! By default every pair of values is run once.
 //!
@@ -75,6 +76,7 @@ fn judge(case: Case, binary: &Path) -> Verdict {
                 judges::overlaps(case, &seen),
                 judges::changes_to_the_job(case, &seen, |event| run::without_pglock(case, event)),
                 judges::holes(case, &seen),
+                judges::delays(&seen),
                 judges::harm_to_others(&seen),
             ]
             .concat();

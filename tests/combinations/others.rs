@@ -6,10 +6,17 @@ use postgres::{Client, Config, NoTls};
 
 use super::setups::{JOB_ROLE, Site};
 use super::wait_for;
+use crate::support::SIGKILL;
+use crate::support::process::Process;
 
-/// For pglock's role and for the job's, a client with a long statement and an idle one.
+/// How many statements they run at once.
+pub const CROWD: u32 = 7;
+
+/// For pglock's role and for the job's, three clients with a long statement and three idle ones. One
+/// more is killed in its statement.
 pub struct Others {
     name: &'static str,
+    victim: Process,
     clients: Vec<JoinHandle<Result<(), postgres::Error>>>,
 }
 
@@ -39,27 +46,37 @@ pub fn await_logins(site: &Site) -> Result<(), String> {
 impl Others {
     /// It returns at once, so that they connect at the same time as the job does.
     pub fn start(site: &Site, name: &'static str) -> Self {
-        let clients = logins(site).map(|login| {
-            thread::spawn(move || {
-                let mut busy = login.connect(NoTls)?;
-                let mut idle = login.connect(NoTls)?;
-                busy.batch_execute("TABLE start")?;
-                busy.batch_execute(&format!("SELECT wait_for('{name}') AS other"))?;
-                idle.batch_execute("SELECT 1")
-            })
-        });
+        let clients = [(); 3]
+            .into_iter()
+            .flat_map(|()| logins(site))
+            .map(|login| {
+                thread::spawn(move || {
+                    let mut busy = login.connect(NoTls)?;
+                    let mut idle = login.connect(NoTls)?;
+                    busy.batch_execute("TABLE start")?;
+                    busy.batch_execute(&format!("SELECT wait_for('{name}') AS other"))?;
+                    idle.batch_execute("SELECT 1")
+                })
+            });
         Self {
             name,
-            clients: clients.into(),
+            clients: clients.collect(),
+            victim: site.shell.start(&format!(
+                "psql -c 'TABLE start' -c \"SELECT wait_for('{name}') AS other\""
+            )),
         }
     }
 
     pub fn await_statements(&self, site: &Site) -> Result<(), String> {
         site.await_true(
-            "SELECT count(*) = 2 FROM pg_stat_activity \
-             WHERE state = 'active' AND query LIKE '%AS other'",
+            &format!(
+                "SELECT count(*) = {CROWD} FROM pg_stat_activity \
+             WHERE state = 'active' AND query LIKE '%AS other'"
+            ),
             || self.clients.iter().any(JoinHandle::is_finished),
-        )
+        )?;
+        self.victim.signal(SIGKILL);
+        Ok(())
     }
 
     /// Lets their statements end, and returns the errors that they got.

@@ -8,7 +8,7 @@ use super::cases::Case;
 use super::events::{self, Event, Outage};
 use super::holder::Holder;
 use super::judges::{Ending, Seen, fails_by_itself};
-use super::others::{Others, await_logins};
+use super::others::{CROWD, Others, await_logins};
 use super::setups::{Record, Roles, Route, SCRIPTS, Setup, Site};
 use super::{wait_for, watch_for};
 use crate::support::process::Process;
@@ -63,15 +63,19 @@ pub fn observe(site: &Site, case: Case) -> Result<Seen, String> {
 
     // pglock may wait for the statement of a job that did not end well, and for others that could
     // be the job's. Each gets a second in which pglock would let go too early, and is then ended.
+    let is_ordinary = matches!(case.event, Event::Nothing | Event::Silence | Event::Failure);
     if !matches!(case.event, Event::Nothing | Event::Silence) {
         wait_for("the end of the job's client", || {
             holder.child_state().is_none() || !next.is_running()
         })?;
         watch_for(seconds(1), || !next.is_running());
         site.end_statements("job");
-        if !watch_for(seconds(1), || !next.is_running()) {
-            errors_of_others.extend(others.finish(site));
-        }
+    }
+    // The others' statements last until they are ended, and the shortest ttl is longer than this.
+    let patience = seconds(if is_ordinary { 10 } else { 1 });
+    let has_waited = !watch_for(patience, || !next.is_running());
+    if has_waited {
+        errors_of_others.extend(others.finish(site));
     }
 
     let ending = holder.finish()?;
@@ -87,6 +91,7 @@ pub fn observe(site: &Site, case: Case) -> Result<Seen, String> {
         piped: site.shell.read("piped"),
         statements_left: next.stdout.trim().parse().unwrap(),
         outage,
+        has_waited_for_others: is_ordinary && has_waited,
         errors_of_others,
     })
 }
@@ -127,7 +132,7 @@ fn start_together(site: &Site, case: Case) -> Result<(Holder, Others), String> {
     let others = Others::start(site, "first");
     let all_wait = format!(
         "SELECT count(*) = {} FROM pg_locks WHERE relation = 'start'::regclass AND NOT granted",
-        2 + u32::from(case.job.sends_statements())
+        CROWD + u32::from(case.job.sends_statements())
     );
     site.await_true(&all_wait, || holder.is_out_of_time())?;
     drop(start);

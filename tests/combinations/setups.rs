@@ -38,6 +38,15 @@ pub enum Route {
     Tcp,
     Proxy,
     PgBouncer,
+    /// These reach the server by its Unix socket, so pglock cannot see that link.
+    RemoteProxy,
+    RemotePgBouncer,
+}
+
+impl Route {
+    pub fn is_pooled(self) -> bool {
+        matches!(self, Self::PgBouncer | Self::RemotePgBouncer)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +79,14 @@ pub struct Setup {
 impl Setup {
     pub fn all() -> Vec<Self> {
         let mut all = Vec::new();
-        for route in [Route::Socket, Route::Tcp, Route::Proxy, Route::PgBouncer] {
+        for route in [
+            Route::Socket,
+            Route::Tcp,
+            Route::Proxy,
+            Route::PgBouncer,
+            Route::RemoteProxy,
+            Route::RemotePgBouncer,
+        ] {
             for record in [Record::WithRecord, Record::NoRecord] {
                 for roles in [Roles::OneRole, Roles::TwoRoles] {
                     for input in [Input::Terminal, Input::NoTerminal] {
@@ -112,11 +128,16 @@ impl Site {
             Route::Socket => Shell::clone(&server),
             Route::Tcp => server.tcp(),
             Route::Proxy => server.over_tcp(proxy.insert(Relay::to(server.port)).port),
-            Route::PgBouncer => server.over_tcp(pooler.insert(start_pooler(&server)).port),
+            Route::PgBouncer | Route::RemotePgBouncer => {
+                server.over_tcp(pooler.insert(start_pooler(&server, setup.route)).port)
+            }
+            Route::RemoteProxy => {
+                server.over_tcp(pooler.insert(Pooler::remote_haproxy(&server)).port)
+            }
         };
         // Before 1.23, PgBouncer refuses replication clients, so they go around it.
         let replication_port = match setup.route {
-            Route::PgBouncer => server.port.to_string(),
+            route if route.is_pooled() => server.port.to_string(),
             _ => shell.variable("PGPORT").to_owned(),
         };
         let lock_role = match setup.roles {
@@ -182,8 +203,12 @@ fn install(shell: &Shell, binary: &Path) {
     }
 }
 
-fn start_pooler(server: &Server) -> Pooler {
+fn start_pooler(server: &Server, route: Route) -> Pooler {
     server.write("roles.txt", "\"app\" \"\"\n\"locker\" \"\"\n");
-    let settings = format!("auth_file = {}/roles.txt", server.dir.display());
+    let (dir, port) = (server.dir.display(), server.port);
+    let mut settings = format!("auth_file = {dir}/roles.txt");
+    if route == Route::RemotePgBouncer {
+        settings += &format!("\n[databases]\npostgres = host={dir} port={port}");
+    }
     Pooler::with_settings(server, &settings)
 }
