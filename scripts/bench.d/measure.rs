@@ -1,5 +1,6 @@
 //! The measurements of `scripts/bench`, which sets up the servers and the PATH.
 
+mod exits;
 #[allow(
     dead_code,
     clippy::disallowed_methods,
@@ -385,6 +386,9 @@ fn main() {
             5,
             drain_pooled,
         );
+    }
+    if wanted("exit") {
+        exits::measure();
     }
     if wanted("scale") {
         scale::measure();
