@@ -16,6 +16,7 @@ use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
 use super::command_line::{DockerCommand, docker_command, may_attach_input};
+use super::monitor_name::is_holding_monitor;
 use super::programs::Program;
 use crate::sys::{self, Process};
 use crate::time::Moment;
@@ -43,6 +44,8 @@ struct DockerClient {
     /// Whether another process has had a signal, and so could end it.
     is_exposed: bool,
     has_had_signal: bool,
+    /// Whether it belongs to a nested pglock, which passes our signal on to it.
+    is_nested: bool,
 }
 
 pub fn client_command(pid: Pid) -> Option<DockerCommand> {
@@ -50,6 +53,11 @@ pub fn client_command(pid: Pid) -> Option<DockerCommand> {
         return None;
     }
     docker_command(&sys::arguments(pid)?)
+}
+
+fn is_below_pglock(process: Process, job: &[Process]) -> bool {
+    let parent = job.iter().find(|it| it.pid == process.parent);
+    parent.is_some_and(|&it| is_holding_monitor(it.pid) || is_below_pglock(it, job))
 }
 
 impl Containers {
@@ -66,6 +74,7 @@ impl Containers {
                     is_followed: false,
                     is_exposed: false,
                     has_had_signal: false,
+                    is_nested: is_below_pglock(process, job),
                 });
             }
         }
@@ -89,7 +98,8 @@ impl Containers {
 
     /// The clients that would pass a signal of ours on.
     pub fn proxies(&self) -> impl Iterator<Item = (Pid, DockerCommand)> {
-        let clients = self.clients.iter().map(|it| (it.process.pid, it.command));
+        let own = self.clients.iter().filter(|it| !it.is_nested);
+        let clients = own.map(|it| (it.process.pid, it.command));
         clients.filter(|&(pid, command)| {
             matches!(
                 command,
@@ -108,6 +118,12 @@ impl Containers {
             }
         }
         proxies
+    }
+
+    pub fn note_signal(&mut self, pid: Pid) {
+        for client in &mut self.clients {
+            client.has_had_signal |= client.process.pid == pid;
+        }
     }
 
     pub fn exist(&self) -> bool {

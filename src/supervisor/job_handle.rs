@@ -252,6 +252,9 @@ impl<'a> JobHandle<'a> {
         if client != Some(DockerCommand::OnlyAttaches) {
             self.forward(signal);
         }
+        if signal == self.stop_signal {
+            self.containers.note_signal(command);
+        }
         self.forward(SIGCONT);
         repack
     }

@@ -229,6 +229,25 @@ fn a_nested_pglock_keeps_its_own_key_too() {
 }
 
 #[test]
+fn a_nested_pglock_adds_no_second_signal() {
+    let jobs = [
+        "1 docker run A",
+        "2 docker run A",
+        "2 -c \"docker up A; :\"",
+    ];
+    in_parallel(jobs, |job| {
+        let server = with_daemon();
+        let holder = server.start(&format!(
+            "pglock --signal TERM --kill-after 2 1 -c 'pglock {job}; :'"
+        ));
+        server.await_file("A.in");
+        holder.signal(SIGTERM);
+        holder.await_stderr(WAITS);
+        assert_eq!(server.read("A.signals"), "TERM\n", "{job}");
+    });
+}
+
+#[test]
 fn a_revoked_lock_is_taken_back_and_kept() {
     let server = with_daemon();
     let holder = server.start("pglock --kill-after 0 1 docker run A");

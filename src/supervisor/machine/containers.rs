@@ -33,8 +33,7 @@ impl Machine {
         let kill_after = self.policy.lock.lease.kill_after;
         if self.run.proxies.contains(&DockerCommand::StopsContainers) {
             kill_after
-        } else if self.run.proxies.is_empty() || self.run.nested_clients {
-            // A nested pglock's copy of the signal must arrive together with ours.
+        } else if self.run.proxies.is_empty() {
             Duration::ZERO
         } else {
             kill_after.min(PROXY_TIME)
