@@ -58,6 +58,8 @@ pub enum Notice {
     Delaying(Duration, Delay),
     /// A run recorded no end, and its lease has been waited out.
     FoundLost(Unfinished),
+    /// This run has the same period, and is waited for.
+    AwaitingRun(Box<PastRun>),
     AlreadyDone(Box<PastRun>),
     AlreadyFailed(Box<PastRun>),
     GivingBack,

@@ -43,6 +43,8 @@ pub struct Scheduled {
     /// When the period begins, or the time of the call if that is later.
     pub begins_at: Moment,
     pub previous_id: String,
+    /// Under `--retry`: until when to wait for a run of the period that is under way.
+    pub takes_over_until: Option<Moment>,
 }
 
 impl Once {
@@ -63,6 +65,13 @@ impl LockOptions {
     /// The keys, unless it takes a server to tell one of them.
     pub fn known_keys(&self) -> Option<Vec<Key>> {
         self.keys.iter().map(KeySpec::known).collect()
+    }
+
+    pub fn may_take_over(&self, now: Moment) -> bool {
+        let schedule = self.once.as_ref().and_then(|once| once.schedule.as_ref());
+        schedule
+            .and_then(|it| it.takes_over_until)
+            .is_some_and(|until| now < until)
     }
 
     pub fn is_periodic(&self) -> bool {

@@ -245,12 +245,16 @@ fn lock_options(args: &Args, key: KeySpec) -> Result<LockOptions> {
     );
     let period = args.once_per.map(Period::current).transpose()?;
     let begins_in = period.as_ref().map_or(Duration::ZERO, |it| it.begins_in);
+    let is_nonblocking = args.nonblock || args.wait == Some(Duration::ZERO);
+    let wait_until = args.wait.map(|wait| Moment::after(begins_in + wait));
     let once = match (period, &args.once) {
         (Some(period), _) => Some(Once {
             id: period.id,
             schedule: Some(Scheduled {
                 begins_at: Moment::after(begins_in),
                 previous_id: period.previous_id,
+                takes_over_until: (args.retry && !is_nonblocking)
+                    .then(|| Moment::after(period.ends_in).capped(wait_until)),
             }),
             retry: args.retry,
         }),
@@ -268,13 +272,12 @@ fn lock_options(args: &Args, key: KeySpec) -> Result<LockOptions> {
             None if args.shared => Sharing::Shared,
             None => Sharing::Exclusive,
         },
-        wait: match args.wait {
+        wait: match wait_until {
             _ if args.leader => WaitPolicy::Leader,
-            Some(wait) if !wait.is_zero() && !args.nonblock => {
-                WaitPolicy::Until(Moment::after(begins_in + wait))
-            }
-            None if !args.nonblock && args.once_per.is_none() => WaitPolicy::Forever,
-            _ => WaitPolicy::NoWait,
+            _ if is_nonblocking => WaitPolicy::NoWait,
+            Some(deadline) => WaitPolicy::Until(deadline),
+            None if args.once_per.is_some() => WaitPolicy::NoWait,
+            None => WaitPolicy::Forever,
         },
         connect_until: args
             .connect_wait

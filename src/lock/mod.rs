@@ -91,6 +91,7 @@ fn despite_cancels<T>(mut step: impl FnMut() -> Result<T, DbError>) -> Result<T,
 fn give_up(worker: &Worker<'_>, error: AcquireError) {
     let (notice, outcome) = match error {
         AcquireError::Cancelled => return worker.send(LockEvent::Released),
+        AcquireError::AwaitsRun => unreachable!("`acquire` tries again after that"),
         AcquireError::Evicted => {
             worker.send(LockEvent::Evicted);
             while !worker.is_cancelled() {

@@ -39,6 +39,7 @@ pub struct CurrentPeriod {
     pub previous_id: String,
     /// How long it is until it begins, for a call that has come a little early.
     pub begins_in: Duration,
+    pub ends_in: Duration,
 }
 
 impl Period {
@@ -119,7 +120,15 @@ impl Period {
                 1_000_000_000 - begins_at.subsec_nanosecond(),
             ));
         }
+        let end = match self {
+            Self::Seconds(length) => start + length.seconds(),
+            Self::Day { .. } => start + 1.day(),
+            Self::Week => start + 1.week(),
+            Self::Month => start + 1.month(),
+        };
+        let end = zone.to_timestamp(end).unwrap_or(now);
         CurrentPeriod {
+            ends_in: end.duration_since(now).try_into().unwrap_or_default(),
             id: self.spell(start),
             previous_id: self.spell(self.start(start - 1.second())),
             begins_in: begins_at.duration_since(now).unsigned_abs(),

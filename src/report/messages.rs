@@ -58,6 +58,7 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
         // cron would mail these from every host.
         Notice::AlreadyDone(_)
         | Notice::AlreadyFailed(_)
+        | Notice::AwaitingRun(_)
         | Notice::Delaying(_, Delay::Unfinished(_))
             if is_periodic =>
         {
@@ -188,6 +189,11 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
             } else {
                 "is still running"
             }
+        ),
+        Notice::AwaitingRun(run) => format!(
+            "waiting for this period's run of {lock}, started {} on {}, to take over if it fails",
+            run.started,
+            run.host.as_deref().unwrap_or("?")
         ),
         Notice::AlreadyFailed(run) => already_failed(&lock, run),
         Notice::GivingBack => format!("giving {lock} back to a holder that lost its connection"),

@@ -250,13 +250,17 @@ impl World {
         if options.wait == WaitPolicy::Leader {
             options.wait = WaitPolicy::Forever;
         }
+        let retry = self.one_in(3);
+        let takes_over_until = (retry && self.one_in(2))
+            .then(|| Moment(Duration::from_secs(40)).capped(options.wait.deadline()));
         options.once = Some(options::Once {
             id: String::new(),
             schedule: self.one_in(2).then(|| Scheduled {
                 begins_at: Moment(Duration::ZERO),
                 previous_id: String::new(),
+                takes_over_until,
             }),
-            retry: self.one_in(3),
+            retry,
         });
     }
 

@@ -8,3 +8,4 @@ mod runs;
 mod setup;
 mod standby;
 mod status;
+mod takeover;

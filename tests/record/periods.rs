@@ -12,7 +12,7 @@ fn at(time: &str, line: &str) -> String {
 fn a_period_that_has_a_run_is_skipped_in_silence_and_with_its_status() {
     let server = Server::with_record();
     let holder = server.hold("--once-per 1month 1", "job");
-    for options in ["", "-w 1h", "--retry", "-E 9"] {
+    for options in ["", "-w 1h", "--retry -n", "--retry -w .5", "-E 9"] {
         server
             .run(&format!("pglock {options} --once-per 1month 1 touch ran"))
             .exits(0)
@@ -317,13 +317,13 @@ fn a_job_that_rides_out_an_outage_is_not_lost() {
 }
 
 #[test]
-fn hosts_that_find_another_one_retrying_are_silent() {
+fn hosts_that_do_not_wait_for_another_ones_retry_are_silent() {
     let server = Server::with_record();
     for (key, options) in [(1, ""), (2, "--lock-delay 2.5")] {
         server
             .run(&format!("pglock --once-per 1month {key} false"))
             .exits(1);
-        let line = format!("pglock --retry {options} --once-per 1month {key} gate {key}");
+        let line = format!("pglock -n --retry {options} --once-per 1month {key} gate {key}");
         let mut hosts: Vec<_> = (0..6).map(|_| server.start(&line)).collect();
         until("five to skip it", || {
             hosts
@@ -333,7 +333,7 @@ fn hosts_that_find_another_one_retrying_are_silent() {
                 .count()
                 == 1
         });
-        for options in ["--retry", "--retry -w 1h", ""] {
+        for options in ["--retry -n", "-w 1h", ""] {
             server
                 .run(&format!("pglock {options} --once-per 1month {key} false"))
                 .exits(0)

@@ -14,6 +14,8 @@ pub enum AcquireError {
     /// This run has the same ID.
     AlreadyDone(Box<PastRun>),
     AlreadyFailed(Box<PastRun>),
+    /// A run with the same ID is under way, and we may take over if it fails.
+    AwaitsRun,
     Evicted,
     Db(DbError),
 }

@@ -8,6 +8,7 @@ mod attempt;
 pub mod error;
 mod line;
 mod observe;
+mod once;
 mod predecessors;
 mod queue;
 mod retry;
@@ -105,6 +106,7 @@ fn use_connection<'a>(
         }
         error => match clean_up(waiter, &mut attempt, error) {
             AcquireError::Db(error) => error,
+            AcquireError::AwaitsRun => return Ok(Round::Pause(waiter.pause_for_awaited_run())),
             other => return Err(other),
         },
     };
@@ -138,8 +140,8 @@ fn clean_up(
     let _ = attempt.leave_queue(false);
     // The run with our ID may have ended meanwhile.
     if let AcquireError::Busy { .. } = error
-        && let Err(done @ (AcquireError::AlreadyDone(_) | AcquireError::AlreadyFailed(_))) =
-            waiter.check_id(attempt, true)
+        && let Err(done) = waiter.check_id(attempt, true)
+        && !matches!(done, AcquireError::Db(_) | AcquireError::Busy { .. })
     {
         return done;
     }

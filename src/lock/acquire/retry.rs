@@ -32,6 +32,8 @@ pub struct Retry<'a> {
     lost_win_until: Option<Moment>,
     /// Once the record has been found locked or half restored: until when even `-n` tries again.
     pub record_until: Option<Moment>,
+    /// Whether a run of our period has been waited for, which an outage must not end.
+    pub awaits_run: bool,
     /// The last failure that the user was told of.
     complaint: Option<String>,
     backoff: Duration,
@@ -54,6 +56,7 @@ impl<'a> Retry<'a> {
             refused_since: None,
             lost_win_until: None,
             record_until: None,
+            awaits_run: false,
             complaint: None,
             backoff: BACKOFF[0],
             absence: POLL,
@@ -165,7 +168,7 @@ impl<'a> Retry<'a> {
         }
         self.refused_since = None;
         if self.has_connected {
-            return may_wait;
+            return may_wait || (self.awaits_run && options.may_take_over(now));
         }
         options.wait == WaitPolicy::Leader
             || self.is_ahead(options.connect_until)

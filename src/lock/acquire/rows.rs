@@ -1,28 +1,20 @@
 //! What a waiter reads and writes in the record, and what it makes of a failure there.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use postgres::error::SqlState;
 
 use super::attempt::Attempt;
-use super::error::AcquireError;
 use super::predecessors::Win;
 use super::waiter::Waiter;
 use crate::connecting::{DbError, DbErrorKind, allow_rejection};
 use crate::invocation::RunId;
-use crate::list::blocker::Blocker;
-use crate::list::entry::State;
-use crate::list::inspect::Whom;
 use crate::notice::Notice;
 use crate::record::errors;
 use crate::record::own::OwnRows;
-use crate::record::row::{self, Ending, PastRun, Precedent, Reading};
+use crate::record::row::{Ending, Reading};
 use crate::record::trust::Record;
 use crate::time::WaitPolicy;
-
-/// How long a winner with nothing to wait for may take to write its row.
-const START_TIME: Duration = Duration::from_secs(3);
 
 impl Waiter<'_> {
     /// Reads what a winner has to wait for. If `rows` are given and there is nothing, it writes
@@ -123,73 +115,6 @@ impl Waiter<'_> {
         Ok(())
     }
 
-    /// Under `--once` or `--once-per`, fails if the record says that this run must not take place.
-    /// With `is_giving_up`, there will be no later check.
-    pub fn check_id(
-        &mut self,
-        attempt: &mut Attempt<'_>,
-        is_giving_up: bool,
-    ) -> Result<(), AcquireError> {
-        let Some(once) = &self.options().once else {
-            return Ok(());
-        };
-        let runs = self
-            .end_unstarted(attempt)
-            .and_then(|()| attempt.server.runs_with_id(attempt.keys[0], once));
-        let runs = runs.map_err(|error| self.record_failed(attempt, error))?;
-        let skip = |run: &PastRun| Err(AcquireError::AlreadyDone(Box::new(run.clone())));
-        match row::precedent(&runs, once.retry) {
-            Precedent::Succeeded(run) => skip(run),
-            Precedent::Failed(run) => Err(AcquireError::AlreadyFailed(Box::new(run.clone()))),
-            Precedent::Running(_) if attempt.held.is_some() => Err(attempt.busy(None)),
-            // Its host may have died, which only holding the key for its lease tells.
-            Precedent::Running(run)
-                if once.is_periodic() && (is_giving_up || has_key(attempt, run)?) =>
-            {
-                skip(run)
-            }
-            Precedent::Running(_) | Precedent::None => Ok(()),
-        }
-    }
-
-    /// Under `--once-per`: whether this holder may be about to start the period's run, as when cron
-    /// fires on several hosts at once. Such a pglock has no row yet.
-    pub fn may_be_starting(
-        &mut self,
-        attempt: &mut Attempt<'_>,
-        holder: Option<&Blocker>,
-    ) -> Result<bool, DbError> {
-        let options = self.options();
-        let mark = holder.and_then(|holder| holder.client.identity()?.mark);
-        let is_no_pglock = holder.is_some() && mark.is_none();
-        if !options.is_periodic() || is_no_pglock {
-            return Ok(false);
-        }
-        let Some(record) = attempt.server.open_record()? else {
-            return Ok(false);
-        };
-        let unfinished = attempt
-            .server
-            .read_record(&record, &attempt.set)?
-            .unfinished;
-        if unfinished
-            .iter()
-            .any(|run| Some(run.run.mark().as_str()) == mark)
-        {
-            return Ok(false);
-        }
-        let longest_lease = unfinished
-            .iter()
-            .map(|run| run.lease)
-            .max()
-            .unwrap_or_default();
-        let delay = longest_lease
-            .max(options.lock_delay)
-            .max(options.lease.start_delay());
-        self.longest_start = self.longest_start.max(START_TIME + delay);
-        Ok(self.time_waited() < self.longest_start)
-    }
-
     /// While the record is only locked or being restored, the error is one to try again after.
     pub fn record_failed(&mut self, attempt: &mut Attempt<'_>, error: DbError) -> DbError {
         if !error.is_rejection || error.kind == DbErrorKind::Unreachable {
@@ -229,16 +154,4 @@ impl Waiter<'_> {
         };
         DbError { kind, ..error }
     }
-}
-
-/// Whether the run's pglock is seen to hold the key, or to be taking it back.
-fn has_key(attempt: &mut Attempt<'_>, run: &PastRun) -> Result<bool, DbError> {
-    let holders = attempt
-        .server
-        .entries(&attempt.keys[..1], Whom::Holders, START_TIME)?;
-    let mut holders = holders
-        .iter()
-        .flatten()
-        .filter(|it| it.state <= State::Reclaiming);
-    Ok(holders.any(|holder| run.is_held_by(holder)))
 }

@@ -1,0 +1,100 @@
+//! `--once-per --retry` waits for the period's run, and takes over if that fails.
+
+use crate::support::process::Process;
+use crate::support::*;
+
+fn waiter(server: &Server, job: &str) -> Process {
+    let waiter = server.start(&format!("pglock -v --retry --once-per 1month 1 -c '{job}'"));
+    waiter.await_stderr("to take over if it fails");
+    waiter
+}
+
+#[test]
+fn a_replacement_runs_once_the_drained_pod_has_cleaned_up() {
+    let server = Server::with_record();
+    let drained =
+        server.start("pglock --retry --signal TERM --kill-after 20 --once-per 1month 1 stubborn A");
+    server.await_file("log");
+    drained.signal(SIGTERM);
+    let replacement = waiter(&server, "echo B >>log; exit 4");
+    server.open("A");
+    replacement.finish().exits(4);
+    assert_eq!(server.turns(), "A B");
+}
+
+#[test]
+fn one_host_takes_over_and_the_others_do_not_follow_it() {
+    let server = Server::with_record();
+    let _first = server.start("pglock --min-hold 5 --once-per 1month 1 -c 'gate first; exit 3'");
+    server.await_file("first.in");
+    let hosts = [(); 4].map(|()| waiter(&server, "echo B >>log; sleep .3; exit 4"));
+    server.open("first");
+    for host in hosts {
+        let output = host.finish();
+        assert!([0, 4].contains(&output.status), "{output:?}");
+    }
+    assert_eq!(server.read("log"), "B\n");
+}
+
+#[test]
+fn not_after_a_success_an_eviction_or_max_runtime() {
+    in_parallel(
+        [("success", 0), ("evict", 75), ("limit", 124)],
+        |(end, status)| {
+            let server = Server::with_record();
+            let limit = if end == "limit" { 4 } else { 0 };
+            let _first = server.hold(
+                &format!("--max-runtime {limit} --once-per 1month 1"),
+                "first",
+            );
+            let host = waiter(&server, "touch ran");
+            match end {
+                "success" => server.open("first"),
+                "evict" => drop(server.ok("pglock --evict 1")),
+                _ => {}
+            }
+            host.finish().exits(status);
+            assert!(!server.has("ran"), "{end}");
+        },
+    );
+}
+
+#[test]
+fn also_from_a_host_that_died_and_through_a_restart() {
+    in_parallel([false, true], |restarts| {
+        let server = Server::with_record();
+        let first = server.hold("--ttl 3 --once-per 1month 1", "first");
+        let host = waiter(&server, "touch ran");
+        if restarts {
+            server.control("stop");
+            host.await_stderr("trying again");
+            server.control("start");
+        } else {
+            first.signal(SIGSTOP);
+            first.signal_monitor(SIGKILL);
+            first.signal(SIGKILL);
+        }
+        host.finish().exits(0);
+        assert!(server.has("ran"));
+    });
+}
+
+#[test]
+#[ignore = "needs faketime"]
+fn the_wait_ends_with_the_period() {
+    let server = Server::with_record();
+    let at = |time| format!("TZ=UTC DONT_FAKE_MONOTONIC=1 faketime '2026-06-01 {time}'");
+    let _first = server.start(&format!(
+        "{} pglock --once-per 20 1 gate first",
+        at("12:00:01")
+    ));
+    server.await_file("first.in");
+    server
+        .run(&format!(
+            "{} pglock --retry --once-per 20 1 touch ran",
+            at("12:00:15")
+        ))
+        .exits(0)
+        .is_silent();
+    assert!(!server.has("ran"));
+}
