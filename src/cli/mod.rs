@@ -31,6 +31,8 @@ use defaults::Defaults;
 use errors::one_line;
 
 const MAX_KEYS: usize = 64;
+/// Under `--once-per` all hosts call in the same second, and one switchover would fail them all.
+const PERIODIC_CONNECT_WAIT: Duration = Duration::from_secs(120);
 const MAX_MESSAGE: usize = 16 * 1024;
 
 pub struct Config {
@@ -247,6 +249,12 @@ fn lock_options(args: &Args, key: KeySpec) -> Result<LockOptions> {
     let begins_in = period.as_ref().map_or(Duration::ZERO, |it| it.begins_in);
     let is_nonblocking = args.nonblock || args.wait == Some(Duration::ZERO);
     let wait_until = args.wait.map(|wait| Moment::after(begins_in + wait));
+    let mut connect_wait = args.connect_wait;
+    if let Some(period) = args.once_per
+        && !is_nonblocking
+    {
+        connect_wait.get_or_insert(PERIODIC_CONNECT_WAIT.min(period.length() / 2));
+    }
     let once = match (period, &args.once) {
         (Some(period), _) => Some(Once {
             id: period.id,
@@ -279,9 +287,7 @@ fn lock_options(args: &Args, key: KeySpec) -> Result<LockOptions> {
             None if args.once_per.is_some() => WaitPolicy::NoWait,
             None => WaitPolicy::Forever,
         },
-        connect_until: args
-            .connect_wait
-            .map(|wait| Moment::after(begins_in + wait)),
+        connect_until: connect_wait.map(|wait| Moment::after(begins_in + wait)),
         busy_status: args.conflict_exit_code.map(|status| status as u8),
         lock_delay: args.lock_delay.unwrap_or_default(),
         no_record: args.no_record,

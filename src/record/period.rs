@@ -84,7 +84,7 @@ impl Period {
     }
 
     /// The longest of its kind, apart from a change of the clocks.
-    fn length(self) -> Duration {
+    pub fn length(self) -> Duration {
         Duration::from_secs(match self {
             Self::Seconds(seconds) => seconds,
             Self::Day { .. } => DAY,

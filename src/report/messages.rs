@@ -59,6 +59,7 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
         Notice::AlreadyDone(_)
         | Notice::AlreadyFailed(_)
         | Notice::AwaitingRun(_)
+        | Notice::Retrying(_)
         | Notice::Delaying(_, Delay::Unfinished(_))
             if is_periodic =>
         {

@@ -360,3 +360,24 @@ fn utc_needs_no_zone_files() {
     run("Etc/UTC").exits(0);
     run("Europe/Helsinki").exits(64).says("tzdata");
 }
+
+#[test]
+fn it_keeps_trying_a_server_that_is_out_of_reach_unless_told_otherwise() {
+    let server = Server::with_record();
+    server.control("stop");
+    for options in [
+        "-n --once-per 1month",
+        "--connect-wait .2 --once-per 1month",
+        "--once-per 2",
+    ] {
+        let output = server
+            .run(&format!("pglock {options} 1 touch ran"))
+            .exits(69);
+        assert_eq!(output.stderr.lines().count(), 1, "{output:?}");
+    }
+    let mut call = server.start("pglock --once-per 1month 1 touch ran");
+    throughout(seconds(2), "its tries", || call.is_running());
+    server.control("start");
+    call.finish().exits(0).is_silent();
+    assert!(server.has("ran"));
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use postgres::error::SqlState;
 
 use super::line::POLL;
-use crate::connecting::{DbError, without_host_advice};
+use crate::connecting::{DbError, DbErrorKind, without_host_advice};
 use crate::lock::worker::Worker;
 use crate::notice::Notice;
 use crate::time::{Moment, WaitPolicy};
@@ -168,7 +168,10 @@ impl<'a> Retry<'a> {
         }
         self.refused_since = None;
         if self.has_connected {
-            return may_wait || (self.awaits_run && options.may_take_over(now));
+            let is_outage = options.is_periodic() && error.kind == DbErrorKind::Unreachable;
+            return may_wait
+                || (is_outage && self.is_ahead(options.connect_until))
+                || (self.awaits_run && options.may_take_over(now));
         }
         options.wait == WaitPolicy::Leader
             || self.is_ahead(options.connect_until)
