@@ -44,6 +44,9 @@ pub struct CurrentPeriod {
 
 impl Period {
     pub fn parse(text: &str) -> Result<Self> {
+        if let Some(length) = length_of_word(text) {
+            bail!("write {length}");
+        }
         let Some((length, time)) = text.split_once('@') else {
             return Self::of_length(duration::parse(text)?);
         };
@@ -199,6 +202,22 @@ impl Period {
             format!("{date}T{time}/PT{length}S")
         }
     }
+}
+
+fn length_of_word(word: &str) -> Option<&'static str> {
+    match word.trim().to_ascii_lowercase().as_str() {
+        "hourly" => Some("1h"),
+        "daily" | "nightly" => Some("1d"),
+        "weekly" => Some("1w"),
+        "monthly" => Some("1month"),
+        _ => None,
+    }
+}
+
+/// What to give `--once-per`, if this ID of `--once` was meant for that. A number has no unit.
+pub fn meant_length(id: &str) -> Option<&str> {
+    let is_length = id.parse::<f64>().is_err() && Period::parse(id).is_ok();
+    length_of_word(id).or(is_length.then_some(id))
 }
 
 /// For a period that `--once` names. Any other spelling would be another ID, and run the job again.

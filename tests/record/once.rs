@@ -300,3 +300,31 @@ fn under_restarts_and_kills_no_id_runs_twice_and_each_is_run_or_reported() {
         "{runs:?}"
     );
 }
+
+#[test]
+fn an_id_that_means_a_period_is_refused_unless_the_key_has_it() {
+    let server = Server::with_record();
+    for (id, length) in [
+        ("1d", "1d"),
+        ("Daily", "1d"),
+        ("hourly", "1h"),
+        ("15m", "15m"),
+        ("1d@22:00", "1d@22:00"),
+    ] {
+        let output = server.run(&format!("pglock --once {id} 1 touch ran"));
+        output.exits(64).says(&format!("--once-per {length}"));
+    }
+    server
+        .run("pglock --once-per daily 1 touch ran")
+        .exits(64)
+        .says("write 1d");
+    for id in ["3600", "1e1", "7m", "daily-2"] {
+        server.ok(&format!("pglock --once {id} 1 true"));
+    }
+    server.sql("UPDATE pglock.runs SET once = 'daily' WHERE once = 'daily-2'");
+    server
+        .run("pglock --once daily 1 touch ran")
+        .exits(0)
+        .says("succeeded");
+    assert!(!server.has("ran"));
+}

@@ -6,11 +6,12 @@ use super::attempt::Attempt;
 use super::error::AcquireError;
 use super::line::POLL;
 use super::waiter::Waiter;
-use crate::connecting::DbError;
+use crate::connecting::{DbError, DbErrorKind};
 use crate::list::blocker::Blocker;
 use crate::list::entry::State;
 use crate::list::inspect::Whom;
 use crate::notice::Notice;
+use crate::record::period;
 use crate::record::row::{self, PastRun, Precedent};
 
 /// How long a winner with nothing to wait for may take to write its row.
@@ -33,6 +34,14 @@ impl Waiter<'_> {
             .end_unstarted(attempt)
             .and_then(|()| attempt.server.runs_with_id(attempt.keys[0], once));
         let runs = runs.map_err(|error| self.record_failed(attempt, error))?;
+        if runs.is_empty()
+            && let Some(length) = period::meant_length(&once.id)
+        {
+            return Err(DbErrorKind::Settings.because(format_args!(
+                "--once {} would run only once, and never again; to run in each period, write --once-per {length}",
+                once.id
+            )).into());
+        }
         let skip = |run: &PastRun| Err(AcquireError::AlreadyDone(Box::new(run.clone())));
         match row::precedent(&runs, once.retry) {
             Precedent::Succeeded(run) => skip(run),
