@@ -30,6 +30,11 @@ use args::Args;
 use defaults::Defaults;
 use errors::one_line;
 
+/// What a word processor or a web page makes of the `-` of an option.
+const TYPOGRAPHIC_DASHES: [char; 9] = [
+    '\u{2010}', '\u{2011}', '\u{2012}', '\u{2013}', '\u{2014}', '\u{2015}', '\u{2212}', '\u{fe63}',
+    '\u{ff0d}',
+];
 const MAX_KEYS: usize = 64;
 /// Under `--once-per` all hosts call in the same second, and one switchover would fail them all.
 const PERIODIC_CONNECT_WAIT: Duration = Duration::from_secs(120);
@@ -112,6 +117,11 @@ pub fn parse(arguments: Vec<OsString>, defaults: Option<OsString>) -> Result<Con
         return Ok(only_printing(Mode::Print(help::SHORT.into())));
     }
     let mut definition = Args::command();
+    let after_dashes = arguments
+        .iter()
+        .skip_while(|it| *it != "--")
+        .nth(1)
+        .cloned();
     let mut arguments = reorder::reorder(&definition, arguments);
     let mut matches = match definition.try_get_matches_from_mut(&arguments) {
         Ok(matches) => matches,
@@ -130,6 +140,15 @@ pub fn parse(arguments: Vec<OsString>, defaults: Option<OsString>) -> Result<Con
             .map_err(|error| defaults.blame(error))?;
     }
     let mut args = Args::from_arg_matches(&matches)?;
+
+    if let Some(key) = &args.key
+        && after_dashes.is_none_or(|word| word != **key)
+    {
+        ensure!(
+            !key.trim_start().starts_with(TYPOGRAPHIC_DASHES),
+            "{key} begins with a typographic dash; retype it with - if it is an option, or put -- before it if it is a key"
+        );
+    }
 
     let verbosity = match (args.quiet, args.verbose) {
         (true, _) => Verbosity::Quiet,

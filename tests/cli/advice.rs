@@ -169,3 +169,21 @@ fn a_waiter_is_not_told_to_check_a_host_that_it_was_connected_to() {
     server.control("start");
     waiter.finish().exits(0).never_says("check the host");
 }
+
+#[test]
+fn a_key_that_begins_with_a_typographic_dash_needs_two_hyphens_before_it() {
+    let server = Server::start();
+    for words in [
+        "\u{2013}n touch ran",
+        "-q \u{2014}nonblock -- touch ran",
+        "\u{2212}s touch ran",
+    ] {
+        server
+            .run(&format!("pglock {words}"))
+            .exits(64)
+            .says("typographic dash");
+    }
+    assert!(!server.has("ran"));
+    server.ok("pglock -- \u{2013}n true");
+    server.ok("pglock a\u{2013}b true");
+}
