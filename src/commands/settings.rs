@@ -23,7 +23,7 @@ pub fn read(
     let settings = Settings::resolve(&options.flags).map_err(|error| options.defaults.blame(error));
     let mut settings = settings.map_err(Fatal::usage)?;
     match settings.ignored_url {
-        Some(IgnoredUrl::NotPostgres) => {
+        Some(IgnoredUrl::NotPostgres | IgnoredUrl::Keywords) => {
             report::step("ignoring DATABASE_URL, which is not a PostgreSQL URL")
         }
         Some(IgnoredUrl::Overridden) => {

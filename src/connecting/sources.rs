@@ -33,6 +33,8 @@ pub struct Flags {
 /// Why DATABASE_URL is set and not used.
 pub enum IgnoredUrl {
     NotPostgres,
+    /// It has keywords, and another setting names the database.
+    Keywords,
     /// `-d` names the database.
     Overridden,
 }
@@ -87,6 +89,13 @@ pub fn merge(flags: &Flags) -> Result<(Parsed, Option<IgnoredUrl>)> {
         parameters.fill_from(service::look_up(service)?);
     }
     parameters.fill_from(from_variables);
+    let has_database = parameters.text("dbname").is_some() || flags.lock_db.is_some();
+    // Older hosts ignore it too, so locking where it says would not exclude them.
+    ensure!(
+        has_database || !matches!(ignored_url, Some(IgnoredUrl::Keywords)),
+        "DATABASE_URL has keywords in place of a URL, and pglock does not read those; \
+         name the lock's database with PGDATABASE or -d, on all hosts at once"
+    );
     Ok((merged, ignored_url))
 }
 
@@ -111,7 +120,17 @@ fn database_url(
             syntax::after_scheme(unquoted).is_none(),
             "DATABASE_URL has quotes in its value; remove them"
         );
-        return Ok((Parsed::default(), Some(IgnoredUrl::NotPostgres)));
+        let is_name = |name: &str| {
+            !name.is_empty()
+                && name
+                    .chars()
+                    .all(|c| c.is_ascii_alphabetic() || "_ ".contains(c))
+        };
+        let why = match unquoted.split_once('=') {
+            Some((name, _)) if is_name(name) => IgnoredUrl::Keywords,
+            _ => IgnoredUrl::NotPostgres,
+        };
+        return Ok((Parsed::default(), Some(why)));
     }
     let url = syntax::parse(text).context("DATABASE_URL")?;
     let service = variables

@@ -404,3 +404,32 @@ fn the_connect_timeout_covers_the_handshake_and_the_first_query() {
         stalling.port, server.port
     ));
 }
+
+#[test]
+fn a_database_url_of_keywords_needs_another_setting_to_name_the_database() {
+    let server = Server::start();
+    for url in [
+        "host=db1 dbname=app password=sesame",
+        "Host=db1;Database=app",
+        "User ID=app;Password=sesame\r",
+        "'host=db1'",
+    ] {
+        let shell = server.with("DATABASE_URL", url);
+        shell
+            .run("pglock 1 touch ran")
+            .exits(64)
+            .says("PGDATABASE or -d")
+            .never_says("sesame");
+        for line in [
+            "PGDATABASE=postgres pglock",
+            "pglock -d postgres",
+            "pglock --lock-db postgres",
+        ] {
+            shell.run(&format!("{line} 1 true")).exits(0).is_silent();
+        }
+    }
+    server
+        .with("DATABASE_URL", "app:x@tcp(db1)/app?tls=true")
+        .ok("pglock 1 true");
+    assert!(!server.has("ran"));
+}
