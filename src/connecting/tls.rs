@@ -56,7 +56,12 @@ impl Tls {
             ("TLSv1.3", SslVersion::TLS1_3),
         ];
         let system_roots = given.word("sslrootcert") == Some("system");
-        let mode = match given.choice("sslmode", &SSL_MODES)? {
+        // node-postgres reads that from PGSSLMODE too.
+        let chosen = match given.word("sslmode") {
+            Some("no-verify") => Some(TlsMode::Require),
+            _ => given.choice("sslmode", &SSL_MODES)?,
+        };
+        let mode = match chosen {
             Some(mode) => mode,
             None if system_roots => TlsMode::VerifyFull,
             None if given.word("requiressl") == Some("1") => TlsMode::Require,

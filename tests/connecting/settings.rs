@@ -433,3 +433,13 @@ fn a_database_url_of_keywords_needs_another_setting_to_name_the_database() {
         .ok("pglock 1 true");
     assert!(!server.has("ran"));
 }
+
+#[test]
+fn pgsslmode_no_verify_requires_tls() {
+    let server = Server::start();
+    server
+        .tcp()
+        .run("PGSSLMODE=no-verify pglock 1 true")
+        .exits(69)
+        .says("TLS");
+}
