@@ -233,6 +233,17 @@ BEGIN
                     ORDER BY started DESC OFFSET 999 LIMIT 1));
     END IF;
 
+    -- An event trigger may turn on row security for each new table, which would stop every run.
+    FOR item IN
+        SELECT oid::regclass AS name FROM pg_class
+        WHERE relnamespace = to_regnamespace('pglock') AND relname IN ('runs', 'format_1') AND relrowsecurity
+    LOOP
+        EXECUTE format('ALTER TABLE %s DISABLE ROW LEVEL SECURITY', item.name);
+        IF (SELECT relrowsecurity FROM pg_class WHERE oid = item.name) THEN
+            RAISE 'an event trigger keeps row security on for %; have it pass over the schema pglock', item.name;
+        END IF;
+    END LOOP;
+
     -- Default privileges may have handed out more, and TRIGGER is as good as ownership.
     FOR item IN
         SELECT DISTINCT 'TABLE ' || c.oid::regclass AS object, grantee

@@ -352,3 +352,29 @@ fn an_admin_that_created_the_databases_owner_is_told_the_grant_and_accepts_a_hea
     admin.ok(&format!("psql -c '{grant}'"));
     admin.run("pglock --init").exits(0).says("belongs to App");
 }
+
+#[test]
+fn an_event_trigger_that_turns_on_row_security_leaves_a_record_that_works_or_none() {
+    for tags in ["'CREATE TABLE'", "'CREATE TABLE', 'ALTER TABLE'"] {
+        let server = Server::start();
+        server.sql(&format!(
+            "CREATE ROLE odd LOGIN;
+             CREATE FUNCTION secure() RETURNS event_trigger LANGUAGE plpgsql AS $$ DECLARE t regclass; BEGIN
+                 FOR t IN SELECT objid FROM pg_event_trigger_ddl_commands() JOIN pg_class c ON c.oid = objid
+                     WHERE relkind = 'r' AND NOT relrowsecurity
+                 LOOP EXECUTE format('ALTER TABLE %s ENABLE ROW LEVEL SECURITY', t); END LOOP;
+             END $$;
+             CREATE EVENT TRIGGER secure ON ddl_command_end WHEN TAG IN ({tags}) EXECUTE FUNCTION secure()"
+        ));
+        let init = server.run("pglock --init");
+        server
+            .run("pglock -U odd -d postgres 1 true")
+            .exits(0)
+            .is_silent();
+        if tags.contains("ALTER") {
+            init.exits(69).says("keeps row security on");
+        } else {
+            assert_eq!(server.sql("SELECT role FROM pglock.runs"), "odd");
+        }
+    }
+}
