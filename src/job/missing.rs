@@ -4,6 +4,7 @@ use std::env;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -28,7 +29,7 @@ pub fn foresee(program: &OsStr) -> io::Result<()> {
         .into());
     };
     match start_of(file).as_deref().and_then(interpreter) {
-        Some(interpreter) if !Path::new(interpreter).exists() => Err(Errno::ENOENT.into()),
+        Some(interpreter) if !interpreter.exists() => Err(Errno::ENOENT.into()),
         _ => Ok(()),
     }
 }
@@ -38,7 +39,7 @@ pub fn cause(program: &OsStr) -> Option<String> {
     let start = start_of(candidates(program)?.first()?)?;
     let Some(interpreter) = interpreter(&start) else {
         return Some(
-            if start.starts_with("\x7fELF") {
+            if start.starts_with(b"\x7fELF") {
                 "it exists, but its dynamic loader does not; is it built for another C library?"
             } else {
                 "it has no #! line, and there is no /bin/sh to run it"
@@ -46,9 +47,10 @@ pub fn cause(program: &OsStr) -> Option<String> {
             .into(),
         );
     };
+    let (exists, interpreter) = (interpreter.exists(), interpreter.to_string_lossy());
     Some(if interpreter.ends_with('\r') {
         "its #! line ends in a carriage return; save it with LF line endings, not CRLF".into()
-    } else if Path::new(interpreter).exists() {
+    } else if exists {
         format!("its interpreter {interpreter} exists, but needs a file that does not")
     } else {
         format!("its #! line names the interpreter {interpreter}, which does not exist")
@@ -68,19 +70,23 @@ fn candidates(program: &OsStr) -> Option<Vec<PathBuf>> {
     Some(files)
 }
 
-fn start_of(file: &Path) -> Option<String> {
+fn start_of(file: &Path) -> Option<Vec<u8>> {
     let mut start = Vec::new();
     File::open(file)
         .ok()?
         .take(LONGEST_LINE)
         .read_to_end(&mut start)
         .ok()?;
-    Some(String::from_utf8_lossy(&start).into_owned())
+    Some(start)
 }
 
-fn interpreter(start: &str) -> Option<&str> {
-    let line = start.strip_prefix("#!")?.trim_start_matches([' ', '\t']);
-    line.split([' ', '\t', '\n'])
-        .next()
-        .filter(|word| !word.is_empty())
+fn interpreter(start: &[u8]) -> Option<&Path> {
+    let line = start
+        .strip_prefix(b"#!")?
+        .split(|&byte| byte == b'\n')
+        .next()?;
+    let word = line
+        .split(|byte| b" \t".contains(byte))
+        .find(|word| !word.is_empty())?;
+    Some(Path::new(OsStr::from_bytes(word)))
 }

@@ -381,3 +381,10 @@ fn it_keeps_trying_a_server_that_is_out_of_reach_unless_told_otherwise() {
     call.finish().exits(0).is_silent();
     assert!(server.has("ran"));
 }
+
+#[test]
+fn a_script_whose_interpreter_has_a_name_that_is_not_utf_8_runs() {
+    let server = Server::with_record();
+    server.ok(r"ln -s /bin/sh $'sh\xe9'; printf '#!%s/sh\xe9\nexit 3\n' $PWD >job; chmod +x job");
+    server.run("pglock --once-per 1month 1 ./job").exits(3);
+}
