@@ -11,8 +11,8 @@ use std::time::Duration;
 use nix::sys::socket::{Shutdown, shutdown};
 
 use super::startup;
-use super::transaction::{Backend, STANDBY};
-use crate::connecting::{ConnectNotice, DbError, DbErrorKind, Dial, OnStall, Settings};
+use super::transaction::Backend;
+use crate::connecting::{ConnectNotice, DbError, DbErrorKind, Dial, OnStall, STANDBY, Settings};
 use crate::lease::Lease;
 use crate::sys;
 use crate::time::Moment;

@@ -5,8 +5,10 @@ use std::time::Duration;
 use postgres::error::SqlState;
 
 use super::session::SessionSettings;
-use super::transaction::{BEGIN, Backend, KEEP, STANDBY, ServerInfo};
-use crate::connecting::{Access, Answer, Connection, DbError, DbErrorKind, Dial, Endpoint};
+use super::transaction::{BEGIN, Backend, KEEP, ServerInfo};
+use crate::connecting::{
+    Access, Answer, Connection, DbError, DbErrorKind, Dial, Endpoint, STANDBY,
+};
 use crate::key::Key;
 use crate::key::spec::KeySpec;
 use crate::key::tools::Source;

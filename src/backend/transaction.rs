@@ -13,7 +13,7 @@ use postgres::error::SqlState;
 
 use super::session::SessionSettings;
 use super::sql::{self, Held};
-use crate::connecting::{Answer, Connection, DbError, DbErrorKind, allow_rejection};
+use crate::connecting::{Answer, Connection, DbError, DbErrorKind, STANDBY, allow_rejection};
 use crate::time::Moment;
 
 const IDENTITY: &str = "SELECT pg_catalog.pg_backend_pid() AS backend; \
@@ -22,8 +22,6 @@ pub const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
 /// No error undoes what came before this.
 pub const KEEP: &str = "SAVEPOINT kept";
 const UNDO: &str = "ROLLBACK TO kept";
-pub const STANDBY: &str =
-    "it is a standby, where a lock excludes nobody; connect to the primary or list both hosts";
 
 pub struct Backend {
     pub connection: Connection,

@@ -100,6 +100,8 @@ pub enum WorkOptions {
     Command {
         argv: Vec<OsString>,
         in_shell: bool,
+        /// For a key that is the name of a mode, as in `pglock status report`.
+        hint: String,
     },
     Hold {
         pid: Option<Pid>,
@@ -227,11 +229,24 @@ fn mode(args: Args, definition: clap::Command) -> Result<Mode> {
     } else {
         let in_shell = args.command.is_some();
         let argv = args.command.map_or(args.argv, |text| vec![text]);
+        let word = args.key.unwrap_or_default();
+        let is_option =
+            rules::is_mode(&word.replace('-', "_")) || ["help", "version"].contains(&&*word);
+        let hint = if is_option {
+            format!("; did you mean --{word}?")
+        } else {
+            String::new()
+        };
+        ensure!(!argv.is_empty() || !is_option, "no command was given{hint}");
         ensure!(
             !argv.is_empty(),
             "no command was given; to lock part of a script, use --hold"
         );
-        WorkOptions::Command { argv, in_shell }
+        WorkOptions::Command {
+            argv,
+            in_shell,
+            hint,
+        }
     };
     let job = JobOptions {
         min_hold: args.min_hold.unwrap_or_default(),

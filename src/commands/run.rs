@@ -81,7 +81,11 @@ fn plan(
             let (name, pid) = (script.name.clone(), script.process.pid);
             (Work::Script(script), name, pid)
         }
-        WorkOptions::Command { mut argv, in_shell } => {
+        WorkOptions::Command {
+            mut argv,
+            in_shell,
+            hint,
+        } => {
             if in_shell {
                 let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty());
                 argv.splice(
@@ -91,7 +95,11 @@ fn plan(
             }
             let name = program_name(&argv[0]);
             (
-                Work::Command(CommandLine { argv, in_shell }),
+                Work::Command(CommandLine {
+                    argv,
+                    in_shell,
+                    hint,
+                }),
                 name,
                 Pid::this(),
             )

@@ -21,7 +21,12 @@ use super::tls_stream::Handshake;
 use crate::sys;
 use crate::time::Moment;
 
-const CHECK_THE_HOST: &str = "check the host and port, and that the server is up";
+pub const STANDBY: &str = "it is a standby";
+const CHECK_THE_HOST: &str = "; check the host and port, and that the server is up";
+const LIST_THE_PRIMARY: &str =
+    ", where a lock excludes nobody; connect to the primary or list both hosts";
+pub const WAIT_FOR_IT: &str =
+    "; if it has to wake up first, as a serverless database does, give --connect-wait 1m";
 const STATIC_LOOKUP: &str =
     "; this static build looks only in /etc/hosts and DNS, so list the name there or give hostaddr";
 
@@ -107,11 +112,30 @@ impl<'a> Dial<'a> {
             format!("cannot use the database that the connection URI names; {SPILL_ADVICE}")
         } else {
             format!(
-                "cannot use database {} at {}",
+                "cannot use database {} at {}{}",
                 settings.dbname,
-                complaints.join("; at ")
+                complaints.join("; at "),
+                host_advice(&complaints, settings.hosts.len())
             )
         }))
+    }
+}
+
+/// It is given once, however many hosts have failed.
+fn host_advice(complaints: &[String], hosts: usize) -> &'static str {
+    let any_says = |words| complaints.iter().any(|it| it.contains(words));
+    if any_says(STANDBY) {
+        if hosts == 1 {
+            LIST_THE_PRIMARY
+        } else {
+            "; none is the primary"
+        }
+    } else if any_says("timed out") {
+        WAIT_FOR_IT
+    } else if any_says("(os error") {
+        CHECK_THE_HOST
+    } else {
+        ""
     }
 }
 
@@ -266,13 +290,18 @@ fn advise(error: DbError, password: Option<&[u8]>) -> DbError {
         {
             "a sandbox may forbid this kind of socket, as RestrictAddressFamilies does"
         }
-        _ if error.text.contains("(os error") => CHECK_THE_HOST,
         _ => return error,
     };
     error.reworded(format_args!("{error}; {advice}"))
 }
 
 /// For a client that has been connected with these very settings.
-pub fn without_host_advice(error: DbError) -> DbError {
-    error.reworded(error.text.replace(&format!("; {CHECK_THE_HOST}"), ""))
+pub fn without_host_advice(error: &DbError) -> DbError {
+    let advice = [CHECK_THE_HOST, LIST_THE_PRIMARY, WAIT_FOR_IT];
+    error.reworded(
+        advice
+            .iter()
+            .find_map(|it| error.text.strip_suffix(it))
+            .unwrap_or(&error.text),
+    )
 }

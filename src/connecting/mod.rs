@@ -20,7 +20,7 @@ mod tls;
 mod tls_stream;
 
 pub use connection::{Connection, Endpoint, Notification, OnStall, Wake};
-pub use dial::{ConnectNotice, Dial, without_host_advice};
+pub use dial::{ConnectNotice, Dial, STANDBY, WAIT_FOR_IT, without_host_advice};
 pub use error::{DbError, DbErrorKind, allow_rejection};
 pub use last_answer::last_answer_at;
 pub use password_command::PasswordCommand;

@@ -120,6 +120,9 @@ fn run(pglock: &UnixStream, script: &OsStr, timeout: Duration) -> Result<Vec<u8>
         .next()
         .unwrap_or_default();
     match line.strip_suffix(b"\r").unwrap_or(line) {
+        _ if status.code() == Some(127) => Err(format!(
+            "was not found ({status}); give its full path, since cron and systemd have a short PATH"
+        )),
         _ if !status.success() => Err(format!(
             "failed ({status}); run it by hand to see its output"
         )),

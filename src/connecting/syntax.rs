@@ -223,6 +223,10 @@ fn store(into: &mut Parameters, name: &str, value: String, may_quote: &mut bool)
     match parameters::known(name) {
         Some("requiressl") if value.starts_with('1') => into.set("sslmode", "require"),
         Some(known) => into.set(known, value),
+        None if name == "sslaccept" => bail!(
+            "pglock does not know Prisma's sslaccept; give pglock a URL of its own with -d, and in that \
+             write sslmode=verify-full for strict, or sslmode=require, and sslrootcert for Prisma's sslcert"
+        ),
         None if *may_quote => {
             bail!("pglock does not know the parameter '{name}'; correct it or remove it")
         }

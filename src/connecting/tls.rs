@@ -224,7 +224,10 @@ impl Tls {
         })?;
         let key = self
             .file("sslkey", "postgresql.key")
-            .context("sslcert needs an sslkey")?;
+            .context(
+                "sslcert is the client's certificate, and needs an sslkey; if it is the server's, as for \
+                 Prisma, give pglock a URL of its own with -d, and call it sslrootcert there",
+            )?;
         let about_key = || format!("cannot use sslkey {}", key.display());
         let metadata = fs::metadata(&key).with_context(about_key)?;
         // Root may lend its key to a group.

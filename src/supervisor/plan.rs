@@ -34,6 +34,8 @@ pub struct CommandLine {
     pub argv: Vec<OsString>,
     /// Whether `argv` is the shell for `-c`.
     pub in_shell: bool,
+    /// What else the user may have meant, should the command not be found.
+    pub hint: String,
 }
 
 impl CommandLine {
@@ -46,8 +48,10 @@ impl CommandLine {
         let cause = missing::cause(&self.argv[0]).unwrap_or_else(|| {
             if self.in_shell {
                 "-c needs this shell, which does not exist; give the command after --".into()
+            } else if self.argv.len() == 1 && program.to_string().contains(' ') {
+                format!("{error}; to have a shell run it, put -c before it")
             } else {
-                error.to_string()
+                format!("{error}{}", self.hint)
             }
         });
         (Failure::NotFound, format!("cannot run {program}: {cause}"))

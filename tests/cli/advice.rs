@@ -187,3 +187,56 @@ fn a_key_that_begins_with_a_typographic_dash_needs_two_hyphens_before_it() {
     server.ok("pglock -- \u{2013}n true");
     server.ok("pglock a\u{2013}b true");
 }
+
+#[test]
+fn common_mistakes_are_told_with_their_remedy() {
+    let server = Server::start();
+    let mute = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let asleep = format!(
+        "PGCONNECT_TIMEOUT=2 pglock -h 127.0.0.1 -p {} 1 true",
+        mute.local_addr().unwrap().port()
+    );
+    for (line, status, remedy) in [
+        ("pglock 1 'echo hello'", 127, "put -c before it"),
+        ("pglock status", 64, "did you mean --status?"),
+        ("pglock history report", 127, "did you mean --history?"),
+        (
+            "pglock --password-command 'vault read x' 1 true",
+            69,
+            "give its full path",
+        ),
+        (
+            "pglock -d 'postgres://db1/app?sslaccept=strict' 1 true",
+            64,
+            "sslmode=verify-full for strict",
+        ),
+        (&asleep, 69, "--connect-wait"),
+    ] {
+        server.run(line).exits(status).says(remedy);
+    }
+    server.ok("pglock status true");
+}
+
+#[test]
+fn a_failover_among_listed_hosts_takes_one_line_and_no_advice() {
+    let primary = Server::start();
+    let standby = primary.standby();
+    let shell = primary.host_list(&standby);
+    let holder = primary.session("SELECT pg_advisory_lock(1)");
+    let waiter = primary.queue_from(&shell, "pglock 1 true");
+    primary.control("stop");
+    drop(holder);
+    shell
+        .run("pglock 1 true")
+        .exits(69)
+        .says("none is the primary")
+        .never_says("list both");
+    standby.control("restart");
+    standby.control("promote");
+    let output = waiter.finish().exits(0).never_says("list both");
+    assert_eq!(
+        output.stderr.matches("trying again").count(),
+        1,
+        "{output:?}"
+    );
+}

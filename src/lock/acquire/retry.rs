@@ -5,7 +5,7 @@ use std::time::Duration;
 use postgres::error::SqlState;
 
 use super::line::POLL;
-use crate::connecting::{DbError, DbErrorKind, without_host_advice};
+use crate::connecting::{DbError, DbErrorKind, WAIT_FOR_IT, without_host_advice};
 use crate::lock::worker::Worker;
 use crate::notice::Notice;
 use crate::time::{Moment, WaitPolicy};
@@ -34,8 +34,8 @@ pub struct Retry<'a> {
     pub record_until: Option<Moment>,
     /// Whether a run of our period has been waited for, which an outage must not end.
     pub awaits_run: bool,
-    /// The last failure that the user was told of.
-    complaint: Option<String>,
+    /// The kinds of failure that the user has been told of in this outage.
+    complaints: Vec<(DbErrorKind, bool)>,
     backoff: Duration,
     /// The last pause of a waiter that left its connection to others.
     absence: Duration,
@@ -57,7 +57,7 @@ impl<'a> Retry<'a> {
             lost_win_until: None,
             record_until: None,
             awaits_run: false,
-            complaint: None,
+            complaints: Vec::new(),
             backoff: BACKOFF[0],
             absence: POLL,
         }
@@ -116,7 +116,7 @@ impl<'a> Retry<'a> {
     /// Returns the error if it is final.
     pub fn on_error(&mut self, mut error: DbError) -> Result<NextTry, DbError> {
         if self.has_connected {
-            error = without_host_advice(error);
+            error = without_host_advice(&error);
         }
         let (now, options) = (self.worker.now(), &self.worker.invocation.options);
         let is_full = error.is(&SqlState::TOO_MANY_CONNECTIONS);
@@ -130,12 +130,17 @@ impl<'a> Retry<'a> {
                 .take()
                 .is_some_and(|at| now.since(at) > BACKOFF[1])
         {
-            self.complaint = None;
+            self.complaints.clear();
             self.backoff = BACKOFF[0];
         }
-        if self.complaint.as_ref() != Some(&error.text) {
-            self.worker.tell(Notice::Retrying(error.text.clone()));
-            self.complaint = Some(error.text);
+        // In a failover, the words change with each step of each host.
+        if !self.complaints.contains(&(error.kind, is_full)) {
+            self.complaints.push((error.kind, is_full));
+            let mut text = error.text;
+            if self.is_ahead(options.connect_until) {
+                text = text.replace(WAIT_FOR_IT, "");
+            }
+            self.worker.tell(Notice::Retrying(text));
         }
         if is_full && !options.wait.is_over(now) {
             // A server that is full may next be too slow to say so.
