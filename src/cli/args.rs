@@ -149,6 +149,9 @@ pub struct Args {
     /// Rerun a failure of --once or --once-per
     #[arg(long, help_heading = RECORD)]
     pub retry: bool,
+    /// With --status: overdue if no run started in DUR
+    #[arg(long, value_name = "DUR", value_parser = duration::parse, help_heading = RECORD)]
+    pub max_age: Option<Duration>,
     /// Run as if there were no record
     #[arg(long, help_heading = RECORD)]
     pub no_record: bool,

@@ -64,6 +64,7 @@ pub enum Mode {
     },
     Status {
         key: Option<KeySpec>,
+        max_age: Option<Duration>,
         json: bool,
     },
     Evict {
@@ -201,6 +202,7 @@ fn mode(args: Args, definition: clap::Command) -> Result<Mode> {
     } else if args.status {
         return Ok(Mode::Status {
             key,
+            max_age: args.max_age,
             json: args.json,
         });
     } else if args.init {

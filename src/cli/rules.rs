@@ -9,7 +9,7 @@ const MODES: [(&str, &[&str]); 11] = [
     ("init", &[]),
     ("print_schema", &[]),
     ("history", &["key", "json"]),
-    ("status", &["key", "json"]),
+    ("status", &["key", "json", "max_age"]),
     ("evict", &["key", "wait"]),
     ("unlock", &["key", "pid"]),
     ("list", &["key", "json", "all"]),
@@ -41,7 +41,8 @@ const FOR_ANY_MODE: [&str; 9] = [
     "quiet",
 ];
 /// Each option, with those of which it needs one.
-const NEEDS: [(&str, &[&str], &str); 4] = [
+const NEEDS: [(&str, &[&str], &str); 5] = [
+    ("max_age", &["status"], "--status"),
     ("retry", &["once", "once_per"], "--once or --once-per"),
     (
         "json",

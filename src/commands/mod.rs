@@ -67,7 +67,9 @@ fn dispatch(config: Config, single_threaded: SingleThreaded) -> Result<ExitStatu
             inspect::list(key, json, all, &connection, single_threaded)
         }
         Mode::History { key, json } => record::history(key, json, &connection, single_threaded),
-        Mode::Status { key, json } => record::health(key, json, &connection, single_threaded),
+        Mode::Status { key, max_age, json } => {
+            record::health(key, max_age, json, &connection, single_threaded)
+        }
         Mode::Evict { key, wait } => evict::run(&key, wait, &connection, single_threaded),
         Mode::Init => record::init(&connection, single_threaded),
         Mode::PrintSchema => print(SCHEMA),

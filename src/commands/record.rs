@@ -78,6 +78,7 @@ pub fn history(
 /// With a key, it is a health check.
 pub fn health(
     key: Option<KeySpec>,
+    max_age: Option<Duration>,
     json: bool,
     connection: &ConnectionOptions,
     single_threaded: SingleThreaded,
@@ -85,7 +86,7 @@ pub fn health(
     let (statuses, is_healthy, location) = ask(connection, single_threaded, |dial| {
         let (mut statuses, mut is_healthy) = (Printout::new(), false);
         let mut judge = |runs: &[PastRun]| {
-            if let Some(status) = KeyStatus::of(runs) {
+            if let Some(status) = KeyStatus::of(runs, max_age) {
                 is_healthy = status.is_healthy();
                 statuses.add(&status);
             }

@@ -23,11 +23,11 @@ const HISTORY_TIMEOUT: Duration = Duration::from_secs(600);
 const ROWS_AT_A_TIME: usize = 2000;
 
 /// `rows` is what follows `FROM`.
-fn select(rows: &str, first_started: &str) -> String {
+fn select(rows: &str, more_columns: &str) -> String {
     format!(
         "SELECT run, key, name, once, mode, slot, host, pid, program, role, status, {STARTED} AS since,
              date_part('epoch', ended) - date_part('epoch', started) AS ran,
-             date_part('epoch', now()) - date_part('epoch', {first_started}) AS age,
+             date_part('epoch', now()) - date_part('epoch', started) AS age,{more_columns}
              CASE WHEN ended IS NOT NULL THEN outcome
                   WHEN waited_out THEN 'lost'
                   ELSE 'running' END AS outcome
@@ -40,12 +40,14 @@ fn past_run(row: &Row) -> PastRun {
     let ran = row
         .optional("ran")
         .filter(|seconds: &f64| seconds.is_finite());
-    let age = row
-        .optional("age")
-        .and_then(|age| Duration::try_from_secs_f64(age).ok());
+    let age = |column| {
+        Duration::try_from_secs_f64(row.optional(column).unwrap_or_default()).unwrap_or_default()
+    };
     PastRun {
         run: row.optional("run").unwrap_or_default(),
-        age: age.unwrap_or_default(),
+        age: age("age"),
+        period_age: age("period_age"),
+        has_period: row.is_true("has_period"),
         key: row.optional("key").unwrap_or_default(),
         name: row.optional("name"),
         once: row.optional("once"),
@@ -74,10 +76,7 @@ impl Record {
         self.check_trust()?;
         let id = encoded_literal(id, &backend.server);
         let rows = format!("pglock.runs WHERE key = '{key}' AND once = {id} ORDER BY started DESC");
-        let answer = backend.guarded(
-            &format!("{SETTINGS}; {}", select(&rows, "started")),
-            timeout,
-        )?;
+        let answer = backend.guarded(&format!("{SETTINGS}; {}", select(&rows, "")), timeout)?;
         Ok(answer.rows_with("since").map(past_run).collect())
     }
 }
@@ -99,11 +98,12 @@ impl Selection {
         }
     }
 
-    /// The column that a run's age counts from.
-    fn first_started(self) -> &'static str {
+    fn more_columns(self) -> &'static str {
         match self {
-            Self::History { .. } => "started",
-            Self::Status => "period_started",
+            Self::History { .. } => "",
+            Self::Status => {
+                "period IS NOT NULL AS has_period, date_part('epoch', now()) - date_part('epoch', period_started) AS period_age,"
+            }
         }
     }
 
@@ -113,36 +113,34 @@ impl Selection {
         if let Some(key) = only {
             runs += &format!(" AND key = '{key}'");
         }
-        let place = match (self, only) {
+        let (kind, period) = match (self, only) {
             (Self::History { limit }, Some(_)) => {
                 let limit = limit.map_or("ALL".into(), |limit| limit.to_string());
                 return format!("{runs} ORDER BY started DESC LIMIT {limit}");
             }
-            (Self::History { .. }, None) => "row_number() OVER newest_first AS place".to_owned(),
+            (Self::History { .. }, None) => ("''::text", "NULL::text".to_owned()),
             (Self::Status, _) => {
                 // Any other run that did not start has left the job to the next caller.
                 runs += " AND (outcome IS DISTINCT FROM 'error' OR status IN (126, 127))";
-                let period = format!("CASE WHEN once ~ '{ID_PATTERN}' THEN once END");
-                let by_period = format!(
-                    "PARTITION BY key, split_part({period}, '/', 2)
-                     ORDER BY {period} COLLATE \"C\" DESC"
+                // A period that is far ahead of its run comes from a host whose clock was wrong.
+                let period = format!(
+                    "CASE WHEN once ~ '{ID_PATTERN}'
+                           AND left(once, 10) <= to_char(started AT TIME ZONE 'UTC' + '2 days', 'YYYY-MM-DD')
+                          THEN once END"
                 );
-                format!(
-                    "row_number() OVER ({by_period}, started DESC) AS place,
-                     min(started) OVER ({by_period} RANGE CURRENT ROW) AS period_started"
-                )
+                ("COALESCE(split_part(period, '/', 2), mode)", period)
             }
         };
+        // Each kind of run under a key has its own last run and last success.
         format!(
             "(SELECT *,
-                  max(name) OVER whole_key AS key_name,
-                  {place},
-                  count(*) FILTER (WHERE outcome = 'ran' AND status = 0) OVER newest_first AS successes
-              FROM {runs}
-              WINDOW newest_first AS (PARTITION BY key ORDER BY started DESC ROWS UNBOUNDED PRECEDING),
-                  whole_key AS (PARTITION BY key ORDER BY started DESC
-                      ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)) runs
-             WHERE place = 1 OR outcome = 'ran' AND status = 0 AND successes = 1
+                  max(name) OVER (PARTITION BY key) AS key_name,
+                  row_number() OVER (of_kind ORDER BY period DESC, started DESC) AS place,
+                  min(started) OVER (of_kind ORDER BY period DESC RANGE CURRENT ROW) AS period_started,
+                  max(started) FILTER (WHERE outcome = 'ran' AND status = 0) OVER of_kind AS succeeded
+              FROM (SELECT *, {period} COLLATE \"C\" AS period FROM {runs}) runs
+              WINDOW of_kind AS (PARTITION BY key, {kind})) runs
+             WHERE place = 1 OR outcome = 'ran' AND status = 0 AND started = succeeded
              ORDER BY key_name, key, started DESC"
         )
     }
@@ -182,7 +180,7 @@ fn read_rows(
     let declare = format!(
         "SET LOCAL row_security = off; SET LOCAL lock_timeout = '30s';
          DECLARE history NO SCROLL CURSOR FOR {}",
-        select(&selection.rows(only), selection.first_started())
+        select(&selection.rows(only), selection.more_columns())
     );
     backend.keep(&declare)?;
     // Read after the cursor's snapshot, so that a run that is missing here has ended or is cut off.

@@ -108,7 +108,15 @@ impl Printed for PastRun {
 }
 
 impl Printed for KeyStatus {
-    const HEADINGS: &[&str] = &["KEY", "STATE", "LAST_RUN", "HOST", "STATUS", "LAST_SUCCESS"];
+    const HEADINGS: &[&str] = &[
+        "KEY",
+        "STATE",
+        "LAST_RUN",
+        "HOST",
+        "STATUS",
+        "LAST_SUCCESS",
+        "FAILED_RUN",
+    ];
 
     fn cells(&self) -> Vec<Option<String>> {
         vec![
@@ -118,6 +126,7 @@ impl Printed for KeyStatus {
             self.last_run.host.clone(),
             self.last_run.status.map(|status| status.to_string()),
             self.last_success.as_ref().and_then(start),
+            self.failed_run.as_ref().and_then(start),
         ]
     }
 }

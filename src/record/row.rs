@@ -63,7 +63,13 @@ pub struct PastRun {
     pub run: RunId,
     /// For `--status`: how long ago its period's first run started, by the server's clock.
     #[serde(skip)]
+    pub period_age: Duration,
+    /// The same for the run itself.
+    #[serde(skip)]
     pub age: Duration,
+    /// For `--status`: whether its ID counts as a period.
+    #[serde(skip)]
+    pub has_period: bool,
     pub key: String,
     pub name: Option<String>,
     pub once: Option<String>,

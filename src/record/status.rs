@@ -1,8 +1,10 @@
 //! `--status`: how each key's job is, by its last runs. There is no I/O here.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
-use super::period::{self, Period};
+use super::period::Period;
 use super::row::PastRun;
 
 /// The fields are documented, and scripts rely on them.
@@ -13,12 +15,14 @@ pub struct KeyStatus {
     pub state: String,
     pub last_run: PastRun,
     pub last_success: Option<PastRun>,
+    /// The run for which the state is `failed`.
+    pub failed_run: Option<PastRun>,
 }
 
 impl KeyStatus {
-    /// `runs` are of one key, the newest first. They are its last success, its last run with no
-    /// period, and for each length of period the last run of the newest.
-    pub fn of(runs: &[PastRun]) -> Option<Self> {
+    /// `runs` are of one key, the newest first. Each length of period has the last run of its newest
+    /// period, and the runs with no period have the last of each mode. Each also has its last success.
+    pub fn of(runs: &[PastRun], max_age: Option<Duration>) -> Option<Self> {
         // A rerun of an old period says nothing of the schedule.
         let is_of_old_period = |run: &PastRun| {
             let length = period_of(run);
@@ -29,21 +33,43 @@ impl KeyStatus {
         };
         let current: Vec<&PastRun> = runs.iter().filter(|run| !is_of_old_period(run)).collect();
         let last_run = *current.first()?;
-        let is_overdue = current
-            .iter()
-            .find_map(|run| Some(run.age > period_of(run)?.overdue_after()));
-        let state = match last_run.outcome.as_str() {
-            _ if is_overdue == Some(true) => "overdue",
-            "ran" if !last_run.has_failed() => "ok",
-            same @ ("running" | "unconfirmed" | "lost") => same,
-            _ => "failed",
+        // `None` for a run with no period.
+        let is_late = |run: &PastRun| {
+            Some(run.period_age > max_age.unwrap_or(period_of(run)?.overdue_after()))
         };
+        let is_overdue = match max_age {
+            Some(max_age) => runs[0].age > max_age,
+            None => current.iter().find_map(|run| is_late(run)) == Some(true),
+        };
+
+        // A success of another kind of run, such as a shared or an hourly one, repairs none of these.
+        let mut deciding = vec![last_run];
+        deciding.extend(current.iter().find(|run| run.mode == "exclusive"));
+        for (index, run) in current.iter().enumerate() {
+            let is_last_of_period = !current[..index].iter().any(|later| later.once == run.once);
+            if is_last_of_period && is_late(run) == Some(false) {
+                deciding.push(run);
+            }
+        }
+        let failed_run = deciding
+            .into_iter()
+            .find(|run| ["failed", "lost"].contains(&state_of(run)));
+        let state = match state_of(last_run) {
+            _ if is_overdue => "overdue",
+            "ok" | "running" if failed_run.is_some() => "failed",
+            state => state,
+        };
+        let has_periods = runs.iter().any(|run| run.has_period);
         Some(Self {
             key: last_run.key.clone(),
             name: runs.iter().find_map(|run| run.name.clone()),
             state: state.to_owned(),
             last_run: last_run.clone(),
-            last_success: runs.iter().find(|run| run.has_succeeded()).cloned(),
+            last_success: runs
+                .iter()
+                .find(|run| run.has_succeeded() && run.has_period == has_periods)
+                .cloned(),
+            failed_run: failed_run.filter(|_| state == "failed").cloned(),
         })
     }
 
@@ -52,6 +78,14 @@ impl KeyStatus {
     }
 }
 
+fn state_of(run: &PastRun) -> &str {
+    match run.outcome.as_str() {
+        "ran" if !run.has_failed() => "ok",
+        same @ ("running" | "unconfirmed" | "lost") => same,
+        _ => "failed",
+    }
+}
+
 fn period_of(run: &PastRun) -> Option<Period> {
-    Period::of_id(run.once.as_deref().filter(|id| period::may_be_id(id))?)
+    Period::of_id(run.once.as_deref().filter(|_| run.has_period)?)
 }

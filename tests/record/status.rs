@@ -123,3 +123,64 @@ fn it_needs_the_record_and_init_tells_of_the_start_delay() {
     server.sql("UPDATE pglock.format_1 SET created = now() - interval '1 year'");
     server.run("pglock --init").exits(0).never_says("--survive");
 }
+
+fn last_success(server: &Server, key: u32) -> Value {
+    let status = server.run(&format!("pglock --status --json {key}")).stdout;
+    serde_json::from_str::<Value>(&status).unwrap()[0]["last_success"]["once"].clone()
+}
+
+#[test]
+fn another_kind_of_success_hides_no_failure() {
+    let server = Server::with_record();
+    for (key, other) in [(1, "-s 1"), (2, "9 --also 2"), (3, "--once-per 1h 3")] {
+        add_run(&server, key, "2020-01-01/P1D", "26 h", 0);
+        add_run(&server, key, "2020-01-02/P1D", "2 h", 3);
+        server.ok(&format!("pglock {other} true"));
+        assert_eq!(state(&server, key), "failed", "{other}");
+    }
+    assert_eq!(
+        [1, 2].map(|key| last_success(&server, key)),
+        ["2020-01-01/P1D"; 2]
+    );
+    assert!(
+        server
+            .run("pglock --status --json 3")
+            .stdout
+            .contains("\"status\": 3")
+    );
+
+    server.ok("pglock 4 false; pglock -s 4 true");
+    assert_eq!(state(&server, 4), "failed");
+    server.ok("pglock 4 true");
+    assert_eq!(state(&server, 4), "ok");
+
+    // The daily job has been retired, and the hourly one goes on.
+    add_run(&server, 5, "2020-01-02/P1D", "3 days", 3);
+    server.ok("pglock --once-per 1h 5 true");
+    assert_eq!(state(&server, 5), "ok");
+}
+
+#[test]
+fn a_period_from_a_clock_that_was_far_ahead_is_passed_over() {
+    let server = Server::with_record();
+    add_run(&server, 1, "2999-01-01/P1D", "10 h", 0);
+    add_run(&server, 1, "2020-01-02/P1D", "2 h", 3);
+    assert_eq!(state(&server, 1), "failed");
+    assert!(last_success(&server, 1).is_null());
+}
+
+#[test]
+fn max_age_replaces_the_period_and_needs_none() {
+    let server = Server::with_record();
+    add_run(&server, 1, "2020-01-03/P1D", "2 days", 0);
+    add_run(&server, 2, "", "2 days", 0);
+    for key in [1, 2] {
+        server.ok(&format!("pglock --status --max-age 3d {key}"));
+        let output = server.run(&format!("pglock --status --max-age 1d {key}"));
+        assert!(output.exits(1).stdout.contains(" overdue "));
+    }
+    server
+        .run("pglock --max-age 1d 1 true")
+        .exits(64)
+        .says("needs --status");
+}
