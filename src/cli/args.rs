@@ -22,7 +22,8 @@ pglock [OPTIONS] KEY [--] COMMAND [ARG]...
        pglock [OPTIONS] --hold KEY;  pglock -u KEY
        pglock --list [KEY] [--all] [--json]
        pglock [OPTIONS] --check KEY;  pglock [-w DUR] --evict KEY
-       pglock --init;  pglock --status|--history [KEY] [--json]";
+       pglock --status|--history [KEY] [--json]
+       pglock --init;  pglock --forget KEY";
 
 const EXAMPLES: &str = "\
 Examples:
@@ -152,6 +153,9 @@ pub struct Args {
     /// With --status: overdue if no run started in DUR
     #[arg(long, value_name = "DUR", value_parser = duration::parse, help_heading = RECORD)]
     pub max_age: Option<Duration>,
+    /// Delete the runs of KEY, whose job is retired
+    #[arg(long, help_heading = RECORD)]
+    pub forget: bool,
     /// Run as if there were no record
     #[arg(long, help_heading = RECORD)]
     pub no_record: bool,

@@ -71,6 +71,7 @@ pub enum Mode {
         key: KeySpec,
         wait: Option<Duration>,
     },
+    Forget(KeySpec),
     Init,
     PrintSchema,
     PrintKey(KeySpec),
@@ -214,6 +215,8 @@ fn mode(args: Args, definition: clap::Command) -> Result<Mode> {
     let pid = args.pid.map(|pid| Pid::from_raw(pid as i32));
     if args.print_key {
         return Ok(Mode::PrintKey(key));
+    } else if args.forget {
+        return Ok(Mode::Forget(key));
     } else if args.evict {
         return Ok(Mode::Evict {
             key,

@@ -111,6 +111,7 @@ fn is_commandless(option: &OsStr) -> bool {
         "--history",
         "--status",
         "--evict",
+        "--forget",
     ]
     .iter()
     .any(|mode| option == *mode)

@@ -5,7 +5,8 @@ use clap::ArgMatches;
 use clap::parser::ValueSource;
 
 /// Each mode, with the options that mean something beside it.
-const MODES: [(&str, &[&str]); 11] = [
+const MODES: [(&str, &[&str]); 12] = [
+    ("forget", &["key"]),
     ("init", &[]),
     ("print_schema", &[]),
     ("history", &["key", "json"]),

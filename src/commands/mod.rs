@@ -71,6 +71,7 @@ fn dispatch(config: Config, single_threaded: SingleThreaded) -> Result<ExitStatu
             record::health(key, max_age, json, &connection, single_threaded)
         }
         Mode::Evict { key, wait } => evict::run(&key, wait, &connection, single_threaded),
+        Mode::Forget(key) => record::forget(&key, &connection, single_threaded),
         Mode::Init => record::init(&connection, single_threaded),
         Mode::PrintSchema => print(SCHEMA),
         Mode::PrintKey(key) => inspect::print_key(key, &connection, single_threaded),

@@ -1,4 +1,4 @@
-//! `--init`, `--history` and `--status`.
+//! `--init`, `--forget`, `--history` and `--status`.
 
 use std::process::ExitStatus;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use crate::cli::ConnectionOptions;
 use crate::duration::brief;
 use crate::key::spec::KeySpec;
 use crate::lease::LONGEST_TTL;
+use crate::record::forget::{self, Forgotten};
 use crate::record::history::{self, Selection};
 use crate::record::init::{self, Setup};
 use crate::record::output::{Printed, Printout};
@@ -56,6 +57,29 @@ pub fn init(
         String::new()
     };
     report::warn(format_args!("{what}; it belongs to {owner}{limit}{delay}"));
+    Ok(status::code(0))
+}
+
+pub fn forget(
+    key: &KeySpec,
+    connection: &ConnectionOptions,
+    single_threaded: SingleThreaded,
+) -> Result<ExitStatus, Fatal> {
+    let Forgotten {
+        location,
+        deleted,
+        kept,
+    } = ask(connection, single_threaded, |dial| {
+        forget::forget(dial, key.clone())
+    })?;
+    let why = if kept > 0 {
+        ": those have no end, an ID of --once, or a period that is not yet overdue"
+    } else {
+        ""
+    };
+    report::warn(format_args!(
+        "deleted {deleted} of the runs of {key} in {location}, and kept {kept}{why}"
+    ));
     Ok(status::code(0))
 }
 

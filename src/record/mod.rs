@@ -6,6 +6,7 @@
 //! marks other runs' rows, and `own` writes a run's own.
 
 pub mod errors;
+pub mod forget;
 pub mod fragments;
 pub mod history;
 pub mod init;

@@ -184,3 +184,37 @@ fn max_age_replaces_the_period_and_needs_none() {
         .exits(64)
         .says("needs --status");
 }
+
+#[test]
+fn forget_deletes_no_row_that_keeps_a_job_from_running() {
+    let server = Server::with_record();
+    server.sql("CREATE ROLE odd LOGIN");
+    for key in [1, 2, 3] {
+        add_run(&server, key, "2020-01-01/P1D", "3 days", 3);
+        add_run(&server, key, "2020-01-01/P1D", "1 h", 0);
+        add_run(&server, key, "", "1 h", 0);
+    }
+    add_run(&server, 2, "v1", "1 year", 0);
+    add_run(&server, 2, "2020-01-02/P1D", "25 h", 0);
+    let _running = server.hold("2", "job");
+    server
+        .run("pglock -U odd -d postgres --forget 1")
+        .exits(69)
+        .says("only the record's owner");
+
+    server
+        .run("pglock --forget 1")
+        .exits(0)
+        .says("deleted 3 of")
+        .says("kept 0");
+    server.run("pglock --status 1").says("no run of 1");
+    server
+        .run("pglock --forget 2")
+        .exits(0)
+        .says("deleted 3 of")
+        .says("kept 3");
+    assert_eq!(
+        server.sql("SELECT key, count(*) FROM pglock.runs GROUP BY 1 ORDER BY 1"),
+        "2|3\n3|3"
+    );
+}
