@@ -47,14 +47,7 @@ pub fn connect(
     };
     dial.connect(|connection, deadline| {
         let columns = columns(&connection);
-        start(
-            connection,
-            &session,
-            dial.settings.access,
-            &columns,
-            then,
-            deadline,
-        )
+        start(connection, &session, dial, &columns, then, deadline)
     })
 }
 
@@ -66,7 +59,7 @@ pub fn is_direct(application: &str) -> String {
 fn start(
     mut connection: Connection,
     session: &SessionSettings,
-    access: Access,
+    dial: Dial<'_>,
     columns: &[String],
     then: &str,
     deadline: Option<Moment>,
@@ -97,9 +90,10 @@ fn start(
         answer => answer,
     };
     let answer = answer.map_err(|error| explain_refusal(error, &connection.endpoint))?;
-    check_server(&answer, access)?;
+    check_server(&answer, dial)?;
     let server = ServerInfo {
         version: answer.get("version")?,
+        is_standby: answer.is_true("standby"),
         pooled: answer.text("first_name") != Some(&session.application),
         encoding: answer.get("encoding")?,
         database: answer.get("database")?,
@@ -120,7 +114,7 @@ fn start(
     ))
 }
 
-fn check_server(answer: &Answer, access: Access) -> Result<(), DbError> {
+fn check_server(answer: &Answer, dial: Dial<'_>) -> Result<(), DbError> {
     check_product(answer.text("product").unwrap_or_default())?;
     let version: u32 = answer.get("version")?;
     // Before that, COMMIT AND CHAIN opened no transaction after a savepoint.
@@ -132,13 +126,22 @@ fn check_server(answer: &Answer, access: Access) -> Result<(), DbError> {
         )));
     }
     let read_only = answer.text("read_only") == Some("on");
-    Err(DbErrorKind::Unreachable.because(match access {
-        _ if answer.is_true("standby") => STANDBY,
-        Access::Standby => "target_session_attrs asks for a standby, where a lock excludes nobody",
-        Access::ReadWrite if read_only => "it is read-only, and target_session_attrs is read-write",
-        Access::ReadOnly if !read_only => "it is writable, and target_session_attrs is read-only",
-        _ => return Ok(()),
-    }))
+    Err(
+        DbErrorKind::Unreachable.because(match dial.settings.access {
+            _ if dial.accepts_standby => return Ok(()),
+            _ if answer.is_true("standby") => STANDBY,
+            Access::Standby => {
+                "target_session_attrs asks for a standby, where a lock excludes nobody"
+            }
+            Access::ReadWrite if read_only => {
+                "it is read-only, and target_session_attrs is read-write"
+            }
+            Access::ReadOnly if !read_only => {
+                "it is writable, and target_session_attrs is read-only"
+            }
+            _ => return Ok(()),
+        }),
+    )
 }
 
 fn check_product(version: &str) -> Result<(), DbError> {

@@ -63,6 +63,8 @@ pub enum Pinning {
 pub struct ServerInfo {
     pub version: u32,
     pub pooled: bool,
+    /// Only for a connection that was opened to read the record.
+    pub is_standby: bool,
     pub encoding: String,
     pub database: String,
     /// The database and the host, for messages, and the host's place in the list of hosts.
@@ -280,7 +282,7 @@ impl Backend {
         let sent_at = Moment::now();
         let answer = self.ask(&statements.join("; "))?;
         let pid: i32 = answer.get("backend")?;
-        if answer.is_true("standby") {
+        if answer.is_true("standby") && !self.server.is_standby {
             return Err(DbErrorKind::Unreachable.because(STANDBY));
         }
         if pid != self.pid && (self.in_transaction || !self.server.pooled) {

@@ -38,6 +38,8 @@ pub struct Dial<'a> {
     pub only_host: Option<usize>,
     /// For each address.
     pub timeout: Option<Duration>,
+    /// For reading the record. No lock may be taken on such a connection.
+    pub accepts_standby: bool,
     pub notify: &'a dyn Fn(ConnectNotice),
 }
 
@@ -45,6 +47,7 @@ pub struct Dial<'a> {
 #[derive(Clone, Debug)]
 pub enum ConnectNotice {
     Connected { location: String },
+    ReadingStandby { location: String },
     PasswordFileIgnored(PathBuf),
 }
 
@@ -63,6 +66,7 @@ impl<'a> Dial<'a> {
             settings,
             application,
             only_host: None,
+            accepts_standby: false,
             timeout: settings.connect_timeout,
             notify,
         }

@@ -10,7 +10,7 @@ use super::row::PastRun;
 use super::trust::{Record, require};
 use crate::backend::startup;
 use crate::backend::transaction::Backend;
-use crate::connecting::{DbError, Dial, Row};
+use crate::connecting::{ConnectNotice, DbError, Dial, Row, STANDBY};
 use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::spec::KeySpec;
@@ -154,7 +154,19 @@ pub fn read(
     selection: Selection,
     on_run: &mut dyn FnMut(PastRun),
 ) -> Result<String, DbError> {
-    let (mut backend, keys) = startup::connect_resolving(dial, LISTING_TTL, only.as_slice())?;
+    let connect = |dial| startup::connect_resolving(dial, LISTING_TTL, only.as_slice());
+    let (mut backend, keys) = match connect(dial) {
+        Err(error) if error.text.contains(STANDBY) => connect(Dial {
+            accepts_standby: true,
+            ..dial
+        }),
+        result => result,
+    }?;
+    if backend.server.is_standby {
+        (dial.notify)(ConnectNotice::ReadingStandby {
+            location: backend.location().to_owned(),
+        });
+    }
     backend.timeout = Some(HISTORY_TIMEOUT);
     read_rows(&mut backend, keys.first().copied(), selection, on_run).map_err(|error| {
         if error.is_rejection {
@@ -238,6 +250,10 @@ struct Holders(Option<HashMap<String, Vec<Option<String>>>>);
 
 impl Holders {
     fn read(backend: &mut Backend) -> Result<Self, DbError> {
+        // It cannot see the primary's locks.
+        if backend.server.is_standby {
+            return Ok(Self(Some(HashMap::new())));
+        }
         let Some(entries) = inspect::in_this_database(backend)? else {
             return Ok(Self(None));
         };

@@ -48,7 +48,7 @@ pub fn show(subject: &Subject, notice: &Notice) {
 pub fn show_connecting(notice: ConnectNotice) {
     match notice {
         ConnectNotice::Connected { .. } => super::step(connecting(&notice)),
-        ConnectNotice::PasswordFileIgnored(_) => super::warn(connecting(&notice)),
+        _ => super::warn(connecting(&notice)),
     }
 }
 
@@ -348,6 +348,9 @@ fn retried_period(subject: &Subject) -> Option<(&str, &str)> {
 fn connecting(notice: &ConnectNotice) -> String {
     match notice {
         ConnectNotice::Connected { location } => format!("connected to {location}"),
+        ConnectNotice::ReadingStandby { location } => format!(
+            "{location} is a standby, which may lag, and shows a run that is under way as unconfirmed"
+        ),
         ConnectNotice::PasswordFileIgnored(file) => {
             format!(
                 "ignoring {}: others can use it; chmod 600 it",

@@ -218,3 +218,25 @@ fn forget_deletes_no_row_that_keeps_a_job_from_running() {
         "2|3\n3|3"
     );
 }
+
+#[test]
+fn a_standby_is_read_only_for_want_of_a_primary_and_guesses_nothing() {
+    let primary = Server::with_record();
+    primary.ok("pglock 1 true");
+    let _running = primary.hold("2", "job");
+    let standby = primary.standby();
+    assert_eq!(
+        [1, 2].map(|key| state(&standby, key)),
+        ["ok", "unconfirmed"]
+    );
+    standby
+        .run("pglock --history")
+        .exits(0)
+        .says("is a standby");
+    standby.run("pglock --forget 1").exits(69);
+    standby
+        .host_list(&primary)
+        .run("pglock --status 2")
+        .exits(0)
+        .never_says("standby");
+}
