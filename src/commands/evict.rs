@@ -11,6 +11,7 @@ use crate::key::spec::KeySpec;
 use crate::list::entry::Entry;
 use crate::lock;
 use crate::lock::evict::{Eviction, Obstacle};
+use crate::record::others::mark_waited_out;
 use crate::record::row::Unfinished;
 use crate::report::{self, holders};
 use crate::sys::SingleThreaded;
@@ -28,10 +29,14 @@ pub fn run(
     let until = Moment::after(wait.unwrap_or(DEFAULT_WAIT));
     let on_unreached = |run: &Unfinished| {
         report::warn(format_args!(
-            "a run of {key} has recorded no end and has no connection ({}); waiting up to {} for it \
-             to reconnect",
+            "a run of {key} is unconfirmed: it has recorded no end and has no connection ({}); \
+             waiting up to {} for it to reconnect",
             run.description,
             brief(run.lease)
+        ));
+        report::warn(format_args!(
+            "only if its host is known to be off, end every wait for that run with: {}",
+            mark_waited_out(&[run.run])
         ));
     };
     let Eviction {
@@ -87,6 +92,9 @@ fn explain(holder: &Entry, obstacle: Obstacle) -> String {
         (Obstacle::NoPglock, None) => {
             "was left alone; find it in pg_prepared_xacts, and commit it or roll it back".into()
         }
+        (Obstacle::NotStarted, _) => "was left alone: it had not started its job, and evicting it \
+             would have begun its wait for the unconfirmed run again"
+            .into(),
         (Obstacle::Silent, _) => "has not let go, nor sent anything since it was asked: it is \
              probably cut off from the server; the key is freed when its --ttl runs out"
             .into(),

@@ -21,6 +21,7 @@ use crate::lock::check::Availability;
 use crate::notice::Notice;
 use crate::options::LockOptions;
 use crate::outcome::Outcome;
+use crate::record::others;
 use crate::report::subject::Subject;
 use crate::report::{self, messages};
 use crate::sys::SingleThreaded;
@@ -37,8 +38,11 @@ pub fn list(
         database,
         location,
         entries,
+        ..
     } = ask(connection, single_threaded, |dial| {
-        inspect::list(dial, key.clone())
+        let mut listing = inspect::list(dial, key.clone())?;
+        others::note_waits(&mut listing)?;
+        Ok(listing)
     })?;
     let (shown, elsewhere): (Vec<Entry>, Vec<Entry>) = entries
         .into_iter()

@@ -29,6 +29,8 @@ pub struct Entry {
     pub slot: Option<u32>,
     /// How long a pglock has held the lock.
     pub held: Option<Duration>,
+    /// For a pglock whose job has not started: the run that it waits for.
+    pub waits_for: Option<String>,
     pub database: Option<String>,
     /// A prepared transaction has no backend.
     pub backend: Option<i32>,
@@ -57,6 +59,7 @@ impl Entry {
             state,
             slot: None,
             held: None,
+            waits_for: None,
             database: None,
             backend,
             activity,

@@ -31,6 +31,7 @@ pub struct Listing {
     pub location: String,
     /// In every database of the server.
     pub entries: Vec<Entry>,
+    pub backend: Backend,
 }
 
 /// Asks the server for the key.
@@ -64,6 +65,7 @@ pub fn list(dial: Dial<'_>, only: Option<KeySpec>) -> Result<Listing, DbError> {
         database: backend.server.database.clone(),
         location: backend.location().to_owned(),
         entries,
+        backend,
     })
 }
 

@@ -32,6 +32,7 @@ struct Fields<'a> {
     application_name: Option<&'a str>,
     age_seconds: Option<u64>,
     held_seconds: Option<u64>,
+    waits_for: Option<&'a str>,
     message: Option<String>,
     query: Option<&'a str>,
 }
@@ -76,6 +77,7 @@ fn records(entries: &[Entry]) -> impl Iterator<Item = Fields<'_>> {
                 application_name: activity.application.as_deref(),
                 age_seconds: activity.age.map(|age| age.as_secs()),
                 held_seconds: entry.held.map(|held| held.as_secs()),
+                waits_for: entry.waits_for.as_deref(),
                 message: entry.message(),
                 query: if identity.is_some() {
                     None
@@ -98,6 +100,9 @@ pub fn table(entries: &[Entry], with_database: bool) -> String {
         let query = record
             .query
             .map(|query| query.split_whitespace().collect::<Vec<_>>().join(" "));
+        let wait = record
+            .waits_for
+            .map(|run| format!("job not started; waits for {run}"));
         let cells = [
             record.database.map(str::to_owned),
             Some(record.name.map_or(record.key, str::to_owned)),
@@ -106,14 +111,14 @@ pub fn table(entries: &[Entry], with_database: bool) -> String {
                     .slot
                     .map_or(record.mode.into(), |slot| format!("slot {slot}")),
             ),
-            Some(record.state.into()),
+            Some(record.waits_for.map_or(record.state, |_| "starting").into()),
             record.host.map(str::to_owned),
             record.program.map(str::to_owned),
             record.pid.map(|pid| pid.to_string()),
             record.user.map(str::to_owned),
             record.backend_pid.map(|pid| pid.to_string()),
             entry.age().map(brief),
-            record.message.or(query),
+            wait.or(record.message).or(query),
         ];
         cells.into_iter().skip(first).collect()
     });

@@ -18,9 +18,8 @@ use crate::key::derived::EVICT_CHANNEL;
 use crate::key::spec::KeySpec;
 use crate::list::entry::{Entry, State};
 use crate::list::inspect::{self, LISTING_TIMEOUT, LISTING_TTL};
-use crate::record::errors;
-use crate::record::row::Unfinished;
-use crate::record::trust::Record;
+use crate::record::row::{Unfinished, awaited_by};
+use crate::record::{errors, others};
 use crate::time::Moment;
 
 /// Shorter than the pause of a leader that has been evicted, so that it is seen to have let go.
@@ -89,6 +88,8 @@ pub struct Eviction {
 #[derive(Clone, Copy)]
 pub enum Obstacle {
     NoPglock,
+    /// It is waiting for an unconfirmed run. Evicting it would begin that wait again.
+    NotStarted,
     /// It has sent nothing since it was asked.
     Silent,
     Stopping,
@@ -122,7 +123,11 @@ pub fn evict(
     };
     let first = evictor.holders()?;
     let began = Moment::now();
-    evictor.ask(first.iter().filter(|holder| holder.identity().is_some()))?;
+    let (starting, started): (Vec<&Entry>, Vec<&Entry>) = first
+        .iter()
+        .filter(|holder| holder.identity().is_some())
+        .partition(|holder| awaited_by(holder, &first, &runs).is_some());
+    evictor.ask(started.into_iter())?;
     for run in runs
         .iter()
         .filter(|run| !first.iter().any(|holder| run.is_held_by(holder)))
@@ -165,6 +170,8 @@ pub fn evict(
     for holder in &holders {
         if evictor.has_asked(holder) {
             remaining.push((holder.clone(), evictor.obstacle(holder, began)?));
+        } else if starting.iter().any(|it| has_same_name(it, holder)) {
+            remaining.push((holder.clone(), Obstacle::NotStarted));
         } else if first
             .iter()
             .any(|it| it.identity().is_none() && it.backend == holder.backend)
@@ -212,12 +219,7 @@ impl Evictor {
     }
 
     fn unfinished_runs(&mut self) -> Result<Vec<Unfinished>, DbError> {
-        let Some(record) = Record::open(&mut self.backend, LISTING_TIMEOUT)? else {
-            return Ok(Vec::new());
-        };
-        Ok(record
-            .unfinished(&mut self.backend, &[self.key], "", LISTING_TIMEOUT)?
-            .0)
+        others::unfinished_runs(&mut self.backend, &[self.key], LISTING_TIMEOUT)
     }
 
     fn drop_finished(&mut self, runs: &mut Vec<Unfinished>) -> Result<(), DbError> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::fragments::{AGE, KEPT, REMAINING_WAIT, SETTINGS, STARTED, literals};
-use super::row::{Reading, Unfinished};
+use super::row::{Reading, Unfinished, awaited_by};
 use super::trust::Record;
 use crate::backend::sql::join;
 use crate::backend::transaction::Backend;
@@ -13,6 +13,8 @@ use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::key::spec::KeySpec;
 use crate::lease::{LONGEST_TTL, Lease};
+use crate::list::entry::{Entry, State};
+use crate::list::inspect::Listing;
 use crate::text::sql_literal;
 
 impl Record {
@@ -159,7 +161,43 @@ impl Record {
     }
 }
 
-fn mark_waited_out(runs: &[RunId]) -> String {
+/// The unfinished runs under these keys. There are none without a record.
+pub fn unfinished_runs(
+    backend: &mut Backend,
+    keys: &[Key],
+    timeout: Duration,
+) -> Result<Vec<Unfinished>, DbError> {
+    match Record::open(backend, timeout)? {
+        Some(record) => Ok(record.unfinished(backend, keys, "", timeout)?.0),
+        None => Ok(Vec::new()),
+    }
+}
+
+/// For `--list`: notes which holders have not started their job. It does without a record that
+/// cannot be read.
+pub fn note_waits(listing: &mut Listing) -> Result<(), DbError> {
+    let is_here = |entry: &Entry| entry.database.as_ref() == Some(&listing.database);
+    let mut holders = listing.entries.clone();
+    holders.retain(|it| is_here(it) && it.state <= State::Reclaiming && it.identity().is_some());
+    let keys: Vec<Key> = holders
+        .iter()
+        .filter(|it| it.message().is_none())
+        .map(|it| it.key)
+        .collect();
+    if keys.is_empty() {
+        return Ok(());
+    }
+    let runs = match unfinished_runs(&mut listing.backend, &keys, Duration::from_secs(2)) {
+        Err(error) if error.is_rejection => return Ok(()),
+        runs => runs?,
+    };
+    for entry in listing.entries.iter_mut().filter(|it| is_here(it)) {
+        entry.waits_for = awaited_by(entry, &holders, &runs).map(|run| run.description.clone());
+    }
+    Ok(())
+}
+
+pub fn mark_waited_out(runs: &[RunId]) -> String {
     format!(
         "UPDATE pglock.unfinished_runs SET waited_out = true WHERE run IN ({})",
         literals(runs)

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::invocation::RunId;
 use crate::key::Key;
+use crate::key::derived::LockMode;
 use crate::key::set::LockSet;
-use crate::list::entry::Entry;
+use crate::list::entry::{Entry, State};
 
 /// A row with no end, which nobody has waited out. Its job may be running.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,6 +46,25 @@ impl Unfinished {
         }
         held.keys.contains(&self.key) && !(held.shared && self.shared)
     }
+}
+
+/// The run that this holder waits for before it starts its job, if the record shows one: the holder
+/// has no row, and the run's pglock is not among `holders`.
+pub fn awaited_by<'a>(
+    holder: &Entry,
+    holders: &[Entry],
+    runs: &'a [Unfinished],
+) -> Option<&'a Unfinished> {
+    let has_started = holder.message().is_some() || runs.iter().any(|run| run.is_held_by(holder));
+    if holder.state != State::Held || holder.identity().is_none() || has_started {
+        return None;
+    }
+    runs.iter().find(|run| {
+        let conflicts = holder.mode == LockMode::Exclusive
+            || !run.shared
+            || (run.slot.is_some() && run.slot == holder.slot);
+        run.key == holder.key && conflicts && !holders.iter().any(|it| run.is_held_by(it))
+    })
 }
 
 /// How a run ended, in the words of `--log`. In the record, `error` means that no job started, and

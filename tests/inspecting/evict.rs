@@ -198,3 +198,41 @@ fn with_the_record_it_waits_for_a_survivor_that_is_reconnecting() {
     );
     holder.finish().exits(75).says("evicted");
 }
+
+#[test]
+fn a_follower_that_waits_for_a_dead_leader_is_listed_as_such_and_left_alone() {
+    let server = Server::with_record();
+    server.sql("CREATE ROLE odd LOGIN");
+    let leader = server.hold("--leader --survive 3m 1", "leader");
+    assert!(
+        server
+            .ok("pglock --list --json 1")
+            .contains(r#""waits_for": null"#)
+    );
+    let follower = server.queue("pglock --leader --survive 3m 1 gate follower");
+    leader.signal(SIGSTOP);
+    leader.signal_monitor(SIGKILL);
+    leader.signal(SIGKILL);
+    follower.await_stderr("recorded no end");
+    for role in ["postgres", "odd"] {
+        let listing = server.ok(&format!("pglock -U {role} -d postgres --list 1"));
+        assert!(
+            listing.contains(" starting ")
+                && listing.contains("job not started; waits for gate on"),
+            "{listing}"
+        );
+    }
+
+    let backend = server.holders(1);
+    let said = server
+        .run("pglock -w 2 --evict 1")
+        .exits(1)
+        .says("was left alone")
+        .stderr;
+    assert!(server.holders(1) == backend && !follower.stderr().contains("evicted"));
+    let statement = said
+        .lines()
+        .find_map(|line| line.split_once("that run with: "));
+    server.sql(statement.unwrap().1);
+    server.await_file("follower.in");
+}

@@ -8,7 +8,7 @@ const COMMANDS: [&str; 7] = [
     "--list deploy\n",
     "--list --all\n",
     "--evict",
-    "--check",
+    "running",
     "--status",
     "pglock_held",
     "DIRECT_URL",
@@ -81,8 +81,13 @@ fn alerts_and_graphs() {
     server.run("pglock deploy false").exits(1);
     server.run(command(4)).exits(1);
     server.ok("pglock deploy true");
-    server.control("stop");
     server.run(command(3)).exits(1);
+    server.sql("UPDATE pglock.runs SET ended = NULL, lease = '1 h'");
+    let follower = server.start("pglock deploy true");
+    follower.await_stderr("recorded no end");
+    server.run(command(3)).exits(1);
+    server.control("stop");
+    assert_ne!(server.run(command(3)).status, 0);
     assert_ne!(server.run(command(4)).status, 0);
 }
 
