@@ -97,7 +97,7 @@ pub struct Args {
     /// Stop the whole job with SIG, also on TERM or INT
     #[arg(long, value_name = "SIG", value_parser = signal, help_heading = COMMON)]
     pub signal: Option<i32>,
-    /// Run once in each DUR, on any host (needs --init)
+    /// Run once in each DUR for this KEY (needs --init)
     #[arg(long, value_name = "DUR", value_parser = Period::parse, help_heading = COMMON)]
     pub once_per: Option<Period>,
     /// Keep one copy running; rerun after a lost lock

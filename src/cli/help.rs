@@ -20,7 +20,7 @@ KEY is a number, a pair (100,42) or a name. DUR is such as 30s, 5m or 2h.
       --list             Show who holds and who waits
       --evict KEY        Have the pglocks that hold KEY stop and let go
       --init             Create a table of runs, which the next three need
-      --once-per DUR     Run once in each DUR, on any host
+      --once-per DUR     Run once in each DUR for this KEY; one job to a key
       --status [KEY]     Show whether each job is well
       --history [KEY]    Show past runs
   -d, --dbname DB        Name, URI or keywords, as for psql; -h, -p and -U,

@@ -376,3 +376,20 @@ fn a_backup_runs_only_on_the_primary() {
         assert_eq!(member.turns(), turns);
     }
 }
+
+#[test]
+fn two_jobs_with_a_key_each_both_run_and_take_turns() {
+    let server = Server::with_record();
+    let [dump, prune] = ["./nightly-dump.sh", "./prune.sh"]
+        .map(|job| line_with(&server, job).trim_start_matches(['0', '1', '*', ' ']));
+    let first = server.with("NAME", "dump").start(dump);
+    server.await_file("dump.in");
+    let second = server.queue_from(&server.with("NAME", "prune"), prune);
+    for name in ["dump", "prune"] {
+        server.open(name);
+    }
+    for each in [first, second] {
+        each.finish().exits(0);
+    }
+    assert_eq!(server.turns(), "dump prune");
+}
