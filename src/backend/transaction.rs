@@ -28,7 +28,9 @@ pub struct Backend {
     /// Behind a pooler, this is true only within the transaction that learned it.
     pub pid: i32,
     pub server: ServerInfo,
-    pub pinning: Pinning,
+    /// Whether locks are taken for the transaction. A pooler may roll a dead client's transaction back
+    /// and reuse its backend, which frees only those.
+    pub locks_in_transaction: bool,
     /// How long to wait for each answer. Giving up ends the connection, so a holder never does.
     pub timeout: Option<Duration>,
     /// When the last statement was sent that this very backend answered, and how long that took.
@@ -43,19 +45,6 @@ pub struct Backend {
     transaction_locks: Vec<Held>,
     /// Until the first round trip's transaction ends, our settings are local to it.
     is_first_transaction: bool,
-}
-
-/// What keeps a backend, and the locks on it, ours.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pinning {
-    /// The backend lasts as long as the connection, and needs no transaction.
-    Connection,
-    /// A pooler takes the backend away between transactions, and PostgreSQL 13 has no timeout for
-    /// an idle session. So one is kept open, and replaced often, since pg_repack waits for every
-    /// older one.
-    RenewedTransaction,
-    /// `--xact`: no heartbeat replaces the transaction.
-    Transaction,
 }
 
 /// What the first round trip found out.
@@ -76,16 +65,6 @@ pub struct ServerInfo {
     pub started: Option<String>,
 }
 
-impl ServerInfo {
-    fn usual_pinning(&self) -> Pinning {
-        if self.pooled || self.version < 14_0000 {
-            Pinning::RenewedTransaction
-        } else {
-            Pinning::Connection
-        }
-    }
-}
-
 impl Backend {
     /// After the first round trip, which was sent at `sent_at` and has left its transaction open.
     pub fn new(
@@ -98,7 +77,7 @@ impl Backend {
         Self {
             connection,
             pid,
-            pinning: server.usual_pinning(),
+            locks_in_transaction: server.pooled,
             server,
             timeout: Some(session.answer_timeout()),
             last_ack_sent_at: sent_at,
@@ -110,6 +89,12 @@ impl Backend {
             transaction_locks: Vec::new(),
             is_first_transaction: true,
         }
+    }
+
+    /// Whether a holder keeps a transaction open. PostgreSQL 13 has no timeout for an idle session.
+    /// The transaction is replaced often, since pg_repack waits for every older one.
+    pub fn needs_transaction(&self) -> bool {
+        self.locks_in_transaction || self.server.version < 14_0000
     }
 
     pub fn resume_timeout(&mut self) {
@@ -152,7 +137,7 @@ impl Backend {
     /// Runs `sql` so that no later error undoes it. A transaction stays open if one was, or if a
     /// lock would need one.
     pub fn query_pinned(&mut self, sql: &str) -> Result<Answer, DbError> {
-        if self.pinning == Pinning::Connection && !self.in_transaction {
+        if !self.needs_transaction() && !self.in_transaction {
             self.commit(sql)
         } else {
             self.keep(sql)
@@ -197,23 +182,16 @@ impl Backend {
     }
 
     fn renewal(&self) -> Then {
-        match self.pinning {
-            Pinning::Connection => Then::Commit,
-            Pinning::RenewedTransaction => Then::Chain,
-            Pinning::Transaction => Then::StayOpen,
+        if self.needs_transaction() {
+            Then::Chain
+        } else {
+            Then::Commit
         }
     }
 
     /// For locks that [`Self::keep`] or the first round trip has taken in the transaction.
     pub fn add_transaction_locks(&mut self, locks: impl IntoIterator<Item = Held>) {
         self.transaction_locks.extend(locks);
-    }
-
-    /// Turns these session locks into transaction locks, with no gap.
-    pub fn move_into_transaction(&mut self, locks: Vec<Held>) -> Result<(), DbError> {
-        self.begin(&into_transaction(&locks))?;
-        self.transaction_locks = locks;
-        Ok(())
     }
 
     /// Runs `sql` in the open transaction or in a new one.
@@ -259,7 +237,6 @@ impl Backend {
     fn note_no_transaction(&mut self) {
         self.in_transaction = false;
         self.transaction_locks.clear();
-        self.pinning = self.server.usual_pinning();
     }
 
     /// What has to run before the transaction ends.
@@ -371,7 +348,7 @@ impl Backend {
         synchronous_commit: &str,
         timeout: Duration,
     ) -> Result<Answer, DbError> {
-        let is_pinned = self.pinning != Pinning::Connection;
+        let is_pinned = self.needs_transaction();
         let stays_open = self.in_transaction && is_pinned;
         let setup = format!(
             "SET TRANSACTION READ WRITE; SET LOCAL synchronous_commit = {synchronous_commit}"

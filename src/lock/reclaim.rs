@@ -335,9 +335,6 @@ impl<'a, 'b> Reclaimer<'a, 'b> {
     /// The lock is ours again.
     fn hold(mut self, rivals: Rivals) -> Result<Holder<'a>, DbError> {
         self.server.drop_reclaim_markers()?;
-        if self.worker.invocation.options.xact {
-            self.server.move_into_transaction(&self.lost.set)?;
-        }
         let mut lock = OwnLock {
             socket: self.server.socket(),
             backend: self.server.backend_pid(),

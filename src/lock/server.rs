@@ -82,8 +82,6 @@ pub trait Locks {
     ) -> Result<Option<Vec<Entry>>, DbError>;
     /// Lets go of a set under which no job has run, if there is one, and ends any transaction.
     fn give_back(&mut self, held: Option<&LockSet>) -> Result<(), DbError>;
-    /// For `--xact`: turns the held session locks into transaction locks.
-    fn move_into_transaction(&mut self, held: &LockSet) -> Result<(), DbError>;
 }
 
 /// Hearing from other pglocks.

@@ -160,10 +160,6 @@ impl Locks for ModelServer<'_> {
             .collect();
         self.unlock(set, &announcements)
     }
-
-    fn move_into_transaction(&mut self, _held: &LockSet) -> Result<(), DbError> {
-        unreachable!("no schedule has --xact")
-    }
 }
 
 impl Notifications for ModelServer<'_> {

@@ -119,10 +119,13 @@ fn the_pinning_transaction_is_renewed_and_holds_no_snapshot() {
 
 #[test]
 #[ignore = "needs PgBouncer"]
-fn xact_holds_only_a_transaction_lock_in_one_transaction() {
+fn xact_holds_a_transaction_lock_in_a_transaction_that_is_renewed() {
     let server = Server::with_settings("log_statement = all");
     let pooler = Pooler::start(&server, "transaction", 3);
-    let _holder = pooler.hold("--xact --keepalive .05 1", "pooled");
+    let _holder = pooler.hold("--xact 1", "pooled");
+    let _waiter = server.queue("pglock --xact 1 gate direct");
+    server.open("pooled");
+    server.await_file("direct.in");
     let began = || {
         server.sql(&format!(
             "SELECT xact_start FROM pg_stat_activity WHERE pid = {}",
@@ -130,18 +133,12 @@ fn xact_holds_only_a_transaction_lock_in_one_transaction() {
         ))
     };
     let first = began();
-    throughout(seconds(1), "one transaction", || {
-        began() == first && !first.is_empty()
+    until("another transaction", || {
+        let now = began();
+        assert!(!now.is_empty() && pooler.is_busy("1"));
+        now != first
     });
-    assert!(
-        server.log().contains("xact_lock('1'::int8)")
-            && !server.log().contains("advisory_lock('1'::int8)")
-    );
-
-    let _waiter = server.queue("pglock --xact 1 gate direct");
-    server.open("pooled");
-    server.await_file("direct.in");
-    assert!(!began().is_empty() && pooler.is_busy("1"));
+    assert!(server.log().contains("xact_lock('1'::int8)"));
 }
 
 #[test]

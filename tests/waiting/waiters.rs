@@ -50,7 +50,7 @@ fn pg_repack_does_not_wait_for_the_holder_or_its_waiters() {
     server.await_no_pglock();
     assert_eq!(server.sql("SELECT count(*) FROM t10"), "100");
     let (holder, _waiters) = repack("--xact", "xact");
-    holder.await_stderr("Waiting for");
+    holder.finish().exits(0);
 }
 
 #[test]

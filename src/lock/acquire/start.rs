@@ -93,10 +93,6 @@ impl Waiter<'_> {
             is_recorded = self.write_start(attempt, record, &rows)?;
             self.check_cancelled()?;
         }
-        if options.xact {
-            attempt.leave_queue(true)?;
-            attempt.server.move_into_transaction(&win.held)?;
-        }
         self.unstarted = None;
         Ok(Some(Start {
             win,

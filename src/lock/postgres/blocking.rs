@@ -9,7 +9,7 @@ use super::channel::{self, Channel};
 use super::locks;
 use crate::backend::session::CLEAR_NAME;
 use crate::backend::sql::AcquireMode;
-use crate::backend::transaction::{Backend, Pinning};
+use crate::backend::transaction::Backend;
 use crate::connecting::{Answer, DbError, Endpoint};
 use crate::key::set::LockSet;
 use crate::sys;
@@ -29,7 +29,7 @@ pub struct Blocking {
 /// Has the server end the wait at `deadline`, which needs no second connection. Where it can, it
 /// also notices a client that has been killed.
 pub fn prepare(backend: &mut Backend, deadline: Option<Moment>) -> Result<(), DbError> {
-    let is_local = backend.pinning != Pinning::Connection;
+    let is_local = backend.needs_transaction();
     // The setting takes at most 24 days.
     let limit = deadline.map_or(0, |deadline| {
         deadline.remaining().as_millis().clamp(1, i32::MAX as u128)
@@ -44,7 +44,7 @@ pub fn prepare(backend: &mut Backend, deadline: Option<Moment>) -> Result<(), Db
 
 /// After a win. The lease counts from a send, so this is also the first heartbeat.
 pub fn clear_timeout(backend: &mut Backend) -> Result<(), DbError> {
-    let is_local = backend.pinning != Pinning::Connection;
+    let is_local = backend.needs_transaction();
     backend.query_pinned(&format!(
         "SELECT set_config('statement_timeout', '0', {is_local})"
     ))?;

@@ -93,7 +93,7 @@ impl Environment for RealEnvironment<'_> {
                 let (backend, answer) = startup::connect(dial, ttl, columns, "")?;
                 let mut server = self.server(backend);
                 has_tried = answer.rows_with("slot").next().is_some();
-                slot = server.note_first_try(&answer, set)?;
+                slot = server.note_try(&answer, set)?;
                 may_have_earlier_sessions = slot.is_none() || !answer.is_true("untagged");
                 (server, keys)
             }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::backend::sql::{self, BACKEND_START, NOW, RECORD};
-use crate::backend::transaction::{Backend, Pinning, statement_timeout};
+use crate::backend::transaction::{Backend, statement_timeout};
 use crate::connecting::DbError;
 use crate::invocation::Invocation;
 use crate::key::Key;
@@ -23,8 +23,7 @@ const TIMESTAMP_PRECISION: Duration = Duration::from_millis(500);
 pub fn heartbeat(backend: &mut Backend, lease: &Lease) -> Result<Moment, DbError> {
     backend.renew("")?;
     // pg_repack waits for our transaction, and a pooler may have a short timeout of its own for it.
-    let is_urgent = backend.server.pooled || backend.pinning == Pinning::RenewedTransaction;
-    let period = if is_urgent {
+    let period = if backend.needs_transaction() {
         lease.keepalive.min(SECOND)
     } else {
         lease.keepalive
@@ -63,14 +62,8 @@ pub fn poll(
     invocation: &Invocation,
     keys: &[Key],
 ) -> Result<Option<HolderPoll>, DbError> {
-    // Reading any catalog brings the caches of a long transaction up to date.
-    let refresh = if backend.pinning == Pinning::Transaction {
-        "SELECT FROM pg_am LIMIT 0; "
-    } else {
-        ""
-    };
     let sql = format!(
-        "{refresh}SELECT {RECORD}, {}",
+        "SELECT {RECORD}, {}",
         evict::is_asked(keys, &invocation.application)
     );
     let Some(answer) = backend.optional(&sql, invocation.options.lease.diagnostic_timeout())?

@@ -48,11 +48,10 @@ fn may_take_on_pooled_backend(set: &LockSet) -> String {
 
 /// Goes for the set. Where only a transaction keeps a lock safe, it leaves one open.
 ///
-/// A pooler may roll a dead client's transaction back and reuse its backend, so there the locks are
-/// transaction locks. After a try that lost, some of those may be held until the transaction ends.
+/// After a try that lost, some transaction locks may be held until the transaction ends.
 pub fn take(backend: &mut Backend, set: &LockSet, mode: AcquireMode) -> Result<Answer, DbError> {
     let is_pooled = backend.server.pooled;
-    let mut take = sql::take(set, is_pooled, mode);
+    let mut take = sql::take(set, backend.locks_in_transaction, mode);
     if is_pooled {
         take = format!(
             "CASE WHEN {} THEN {take} END",
@@ -61,7 +60,7 @@ pub fn take(backend: &mut Backend, set: &LockSet, mode: AcquireMode) -> Result<A
     }
     let sql = format!("SELECT {take} AS slot, {RECORD}");
     // No error undoes a session lock, so that needs no savepoint.
-    let answer = if backend.in_transaction() && !is_pooled {
+    let answer = if backend.in_transaction() && !backend.locks_in_transaction {
         backend.query(&sql)
     } else {
         backend.query_pinned(&sql)

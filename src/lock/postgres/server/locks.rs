@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::RealServer;
 use crate::backend::sql::{self, AcquireMode, RECORD};
-use crate::backend::transaction::Pinning;
 use crate::connecting::DbError;
 use crate::key::Key;
 use crate::key::set::LockSet;
@@ -22,7 +21,7 @@ impl Locks for RealServer<'_> {
         }
         // The transaction has the reclaim markers, and stays open.
         let slot = self.note_locks(&answer, set)?;
-        if slot.is_none() && self.info.pooled {
+        if slot.is_none() && self.backend()?.locks_in_transaction {
             self.backend()?.undo_keep()?;
         }
         Ok(slot)
@@ -60,14 +59,5 @@ impl Locks for RealServer<'_> {
             .map(|key| (key, Announcement::Left))
             .collect();
         locks::unlock(self.backend()?, set, &[], &announcements)
-    }
-
-    fn move_into_transaction(&mut self, held: &LockSet) -> Result<(), DbError> {
-        let backend = self.backend()?;
-        if !backend.has_transaction_locks() {
-            backend.move_into_transaction(held.locks().collect())?;
-        }
-        backend.pinning = Pinning::Transaction;
-        Ok(())
     }
 }

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use super::blocking::Blocking;
 use super::channel::Channel;
-use crate::backend::transaction::{Backend, Pinning, ServerInfo};
+use crate::backend::transaction::{Backend, ServerInfo};
 use crate::connecting::{Answer, DbError, DbErrorKind};
 use crate::invocation::Invocation;
 use crate::key::Key;
@@ -47,8 +47,9 @@ impl<'a> RealServer<'a> {
     pub fn new(
         invocation: &'a Invocation,
         monitor: &'a Channel<LockEvent, Order>,
-        backend: Backend,
+        mut backend: Backend,
     ) -> Self {
+        backend.locks_in_transaction |= invocation.options.xact;
         Self {
             invocation,
             monitor,
@@ -78,26 +79,8 @@ impl<'a> RealServer<'a> {
             answer.text("record").is_some() && !self.invocation.options.no_record;
     }
 
-    /// Under `--xact`, the first try takes transaction locks on a backend of our own too.
-    pub fn note_first_try(
-        &mut self,
-        answer: &Answer,
-        set: &LockSet,
-    ) -> Result<Option<u32>, DbError> {
-        let slot = self.note_try(answer, set)?;
-        if let Some(slot) = slot
-            && self.invocation.options.xact
-            && !self.info.pooled
-        {
-            let backend = self.backend()?;
-            backend.add_transaction_locks(set.with_slot(slot).locks());
-            backend.pinning = Pinning::Transaction;
-        }
-        Ok(slot)
-    }
-
     /// Reads the answer to a try. After one that lost, no transaction is left open.
-    fn note_try(&mut self, answer: &Answer, set: &LockSet) -> Result<Option<u32>, DbError> {
+    pub fn note_try(&mut self, answer: &Answer, set: &LockSet) -> Result<Option<u32>, DbError> {
         self.note_record(answer);
         let slot = self.note_locks(answer, set)?;
         if slot.is_none() {
@@ -109,11 +92,11 @@ impl<'a> RealServer<'a> {
 
     fn note_locks(&mut self, answer: &Answer, set: &LockSet) -> Result<Option<u32>, DbError> {
         let slot = answer.optional("slot");
+        let backend = self.backend()?;
         if let Some(slot) = slot
-            && self.info.pooled
+            && backend.locks_in_transaction
         {
-            self.backend()?
-                .add_transaction_locks(set.with_slot(slot).locks());
+            backend.add_transaction_locks(set.with_slot(slot).locks());
         }
         Ok(slot)
     }

@@ -4,7 +4,6 @@ use std::os::fd::AsFd;
 
 use super::RealServer;
 use crate::backend::sql::{self};
-use crate::backend::transaction::Pinning;
 use crate::connecting::{DbError, Notification, Wake};
 use crate::key::Key;
 use crate::lock::server::Notifications;
@@ -36,7 +35,7 @@ impl Notifications for RealServer<'_> {
     fn flush_notifications(&mut self) -> Result<(), DbError> {
         let backend = self.backend()?;
         // That is PostgreSQL 13, whose session locks outlast a moment with no transaction.
-        if backend.pinning == Pinning::RenewedTransaction && !backend.server.pooled {
+        if backend.needs_transaction() && !backend.locks_in_transaction {
             backend.commit("")?;
         }
         Ok(())
