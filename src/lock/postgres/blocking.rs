@@ -6,14 +6,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use super::channel::{self, Channel};
-use super::locks;
+use super::server::locks;
 use crate::backend::session::CLEAR_NAME;
 use crate::backend::sql::AcquireMode;
 use crate::backend::transaction::Backend;
 use crate::connecting::{Answer, DbError, Endpoint};
 use crate::key::set::LockSet;
 use crate::sys;
-use crate::time::Moment;
 
 const CANCEL_PAUSE: Duration = Duration::from_millis(200);
 
@@ -24,31 +23,6 @@ pub struct Blocking {
     result: Channel<(), Unblocked>,
     endpoint: Endpoint,
     pid: i32,
-}
-
-/// Has the server end the wait at `deadline`, which needs no second connection. Where it can, it
-/// also notices a client that has been killed.
-pub fn prepare(backend: &mut Backend, deadline: Option<Moment>) -> Result<(), DbError> {
-    let is_local = backend.needs_transaction();
-    // The setting takes at most 24 days.
-    let limit = deadline.map_or(0, |deadline| {
-        deadline.remaining().as_millis().clamp(1, i32::MAX as u128)
-    });
-    backend.query_pinned(&format!(
-        "SELECT CASE WHEN current_setting('server_version_num')::int >= 140000 AND version() ~ 'linux'
-                     THEN set_config('client_connection_check_interval', '1000', {is_local}) END,
-                set_config('statement_timeout', '{limit}', {is_local})"
-    ))?;
-    Ok(())
-}
-
-/// After a win. The lease counts from a send, so this is also the first heartbeat.
-pub fn clear_timeout(backend: &mut Backend) -> Result<(), DbError> {
-    let is_local = backend.needs_transaction();
-    backend.query_pinned(&format!(
-        "SELECT set_config('statement_timeout', '0', {is_local})"
-    ))?;
-    Ok(())
 }
 
 impl Blocking {

@@ -7,8 +7,8 @@ use std::sync::mpsc::TryRecvError;
 use std::time::Duration;
 
 use super::channel::Channel;
-use super::locks;
-use super::server::RealServer;
+use super::server::reclaiming::CLAIMS_TIMEOUT;
+use super::server::{RealServer, locks};
 use crate::backend::redial::{self, Login, Redial};
 use crate::backend::transaction::Backend;
 use crate::backend::{sql, startup};
@@ -143,7 +143,7 @@ impl Environment for RealEnvironment<'_> {
             Ok(backend) => backend,
             Err(error) => return Some(Err(error)),
         };
-        let slowest_answer = 2 * locks::CLAIMS_TIMEOUT + 2 * backend.round_trip;
+        let slowest_answer = 2 * CLAIMS_TIMEOUT + 2 * backend.round_trip;
         backend.timeout = Some(self.login.lease.until_search().max(slowest_answer));
         Some(Ok(Box::new(self.server(backend))))
     }

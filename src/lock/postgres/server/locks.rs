@@ -2,20 +2,25 @@
 
 use std::time::Duration;
 
+use postgres::error::SqlState;
+
 use super::RealServer;
 use crate::backend::sql::{self, AcquireMode, RECORD};
-use crate::connecting::DbError;
+use crate::backend::startup;
+use crate::backend::transaction::Backend;
+use crate::connecting::{Answer, Connection, DbError, DbErrorKind};
+use crate::invocation::Invocation;
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::list::entry::Entry;
 use crate::list::inspect::{self, Whom};
 use crate::lock::announcement::Announcement;
-use crate::lock::postgres::locks;
 use crate::lock::server::Locks;
+use crate::sessions::cleanup;
 
 impl Locks for RealServer<'_> {
     fn take(&mut self, set: &LockSet, mode: AcquireMode) -> Result<Option<u32>, DbError> {
-        let answer = locks::take(self.backend()?, set, mode)?;
+        let answer = take(self.backend()?, set, mode)?;
         if mode != AcquireMode::Reclaim {
             return self.note_try(&answer, set);
         }
@@ -58,6 +63,87 @@ impl Locks for RealServer<'_> {
             .into_iter()
             .map(|key| (key, Announcement::Left))
             .collect();
-        locks::unlock(self.backend()?, set, &[], &announcements)
+        unlock(self.backend()?, set, &[], &announcements)
     }
+}
+
+/// The columns with which the first round trip tries for the set.
+pub fn first_try(invocation: &Invocation, set: &LockSet, connection: &Connection) -> Vec<String> {
+    let take = |xact| sql::take(set, xact, AcquireMode::IfNoWaiters);
+    let is_direct = startup::is_direct(&invocation.application);
+    let mut cases = format!("WHEN {is_direct} THEN {}", take(invocation.options.xact));
+    // Planning the second case is a quarter of the server's work for this statement.
+    if !connection.leads_to_postgres() {
+        cases += &format!(
+            " WHEN {} THEN {}",
+            may_take_on_pooled_backend(set),
+            take(true)
+        );
+    }
+    let mut columns = vec![format!("CASE {cases} END AS slot"), RECORD.into()];
+    if invocation.options.tag_sessions {
+        columns.push(format!("{} AS untagged", cleanup::none_tagged(&set.keys)));
+    }
+    columns
+}
+
+/// A pooler may roll back and reuse the backend, so nothing is taken there on a standby either.
+fn may_take_on_pooled_backend(set: &LockSet) -> String {
+    format!(
+        "NOT pg_is_in_recovery() AND {}",
+        sql::nothing_inherited(set)
+    )
+}
+
+/// Goes for the set. Where only a transaction keeps a lock safe, it leaves one open.
+///
+/// After a try that lost, some transaction locks may be held until the transaction ends.
+pub fn take(backend: &mut Backend, set: &LockSet, mode: AcquireMode) -> Result<Answer, DbError> {
+    let is_pooled = backend.server.pooled;
+    let mut take = sql::take(set, backend.locks_in_transaction, mode);
+    if is_pooled {
+        take = format!(
+            "CASE WHEN {} THEN {take} END",
+            may_take_on_pooled_backend(set)
+        );
+    }
+    let sql = format!("SELECT {take} AS slot, {RECORD}");
+    // No error undoes a session lock, so that needs no savepoint.
+    let answer = if backend.in_transaction() && !backend.locks_in_transaction {
+        backend.query(&sql)
+    } else {
+        backend.query_pinned(&sql)
+    };
+    match answer {
+        Err(error) if is_pooled && error.is(&SqlState::INSUFFICIENT_PRIVILEGE) => {
+            Err(DbErrorKind::Refused.because(format_args!(
+                "{error}; behind a pooler pglock needs it, to rule out a lock that another client left"
+            )))
+        }
+        result => result,
+    }
+}
+
+/// Gives back the set and the shared locks `beside` it, and makes the announcements.
+pub fn unlock(
+    backend: &mut Backend,
+    set: &LockSet,
+    beside: &[Key],
+    announcements: &[(Key, Announcement)],
+) -> Result<(), DbError> {
+    let mut unlock = String::new();
+    // Transaction locks go with the commit.
+    if !backend.has_transaction_locks() {
+        let beside = beside.iter().map(|&key| (key, true));
+        unlock = sql::unlock_each(&set.locks().chain(beside).collect::<Vec<_>>());
+    }
+    let mut columns = Vec::new();
+    for &(key, announcement) in announcements {
+        columns.push(match announcement {
+            // A waiter in the server's own queue holds no marker that shows that it waits.
+            Announcement::Released { next: Some(_) } => sql::notify(key, &announcement.payload()),
+            _ => sql::wake_waiters(key, &announcement.payload()),
+        });
+    }
+    backend.notify_and_commit(&format!("{unlock}; {}", sql::select(columns)))
 }

@@ -1,9 +1,9 @@
 //! [`Server`] on a real backend. Each role has a file.
 
 mod holding;
-mod locks;
+pub mod locks;
 mod notifications;
-mod reclaiming;
+pub mod reclaiming;
 mod recording;
 mod starting;
 mod waiting;

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 
 use super::RealServer;
-use crate::backend::sql::{self};
+use crate::backend::sql;
 use crate::connecting::{DbError, Notification, Wake};
 use crate::key::Key;
 use crate::lock::server::Notifications;
