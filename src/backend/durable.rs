@@ -85,7 +85,7 @@ fn canceller(backend: &Backend) -> impl Fn() + Clone + Send + Sync + use<> {
          FROM pg_stat_get_activity(NULL)
          WHERE wait_event = 'SyncRep' AND application_name = {};
          {CLEAR_NAME}",
-        sql_literal(&backend.session().application)
+        sql_literal(&backend.session.application)
     );
     move || drop(endpoint.query_once(&sql, CANCEL_TIME))
 }

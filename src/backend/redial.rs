@@ -11,7 +11,7 @@ use std::time::Duration;
 use nix::sys::socket::{Shutdown, shutdown};
 
 use super::startup;
-use super::transaction::Backend;
+use super::transaction::{Backend, Then};
 use crate::connecting::{ConnectNotice, DbError, DbErrorKind, Dial, OnStall, STANDBY, Settings};
 use crate::lease::Lease;
 use crate::sys;
@@ -145,7 +145,10 @@ pub fn leave_if_replaced(login: &Arc<Login>, backend: &mut Backend) {
         );
         let is_replaced = move |mut found: Backend| {
             // A pooler may have given us another backend since, and then we only reconnect.
-            found.server.started != server || found.query(&sql).is_ok_and(|it| it.is_true("gone"))
+            found.server.started != server
+                || found
+                    .query(&sql, Then::Unchanged)
+                    .is_ok_and(|it| it.is_true("gone"))
         };
         let _ = sys::spawn_thread("search", move || {
             while waiting.strong_count() > 0 {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use postgres::error::SqlState;
 
 use super::session::SessionSettings;
-use super::transaction::{BEGIN, Backend, KEEP, ServerInfo};
+use super::transaction::{BEGIN, Backend, KEEP, ServerInfo, Then};
 use crate::connecting::{
     Access, Answer, Connection, DbError, DbErrorKind, Dial, Endpoint, STANDBY,
 };
@@ -214,7 +214,7 @@ pub fn connect_resolving(
             Source::Known(_) | Source::Database(..) => None,
         });
     let (mut backend, answer) = connect(dial, ttl, |_| hashes.clone().collect(), "")?;
-    backend.commit("")?;
+    backend.query("", Then::Commit)?;
     let keys = specs
         .iter()
         .zip(0..)

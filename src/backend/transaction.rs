@@ -39,7 +39,7 @@ pub struct Backend {
     /// It is told when each such statement was sent. For a holder, each renews the lease.
     pub on_answer: Option<Box<dyn Fn(Moment) + Send>>,
     pub connected_at: Moment,
-    session: SessionSettings,
+    pub session: SessionSettings,
     in_transaction: bool,
     /// The locks that belong to the open transaction, and are passed on to any that replaces it.
     transaction_locks: Vec<Held>,
@@ -97,19 +97,11 @@ impl Backend {
         self.locks_in_transaction || self.server.version < 14_0000
     }
 
-    pub fn resume_timeout(&mut self) {
-        self.timeout = Some(self.session.answer_timeout());
-    }
-
     /// The connection is about to close, so its settings need not outlast the transaction.
     pub fn prepare_to_close(&mut self) {
         if !self.server.pooled {
             self.is_first_transaction = false;
         }
-    }
-
-    pub fn session(&self) -> &SessionSettings {
-        &self.session
     }
 
     pub fn location(&self) -> &str {
@@ -124,98 +116,62 @@ impl Backend {
         !self.transaction_locks.is_empty()
     }
 
-    /// Runs `sql`, which may be empty, under our own settings. A transaction stays open only if one
-    /// was.
-    pub fn query(&mut self, sql: &str) -> Result<Answer, DbError> {
-        if self.in_transaction {
-            self.begin(sql)
-        } else {
-            self.commit(sql)
-        }
-    }
-
-    /// Runs `sql` so that no later error undoes it. A transaction stays open if one was, or if a
-    /// lock would need one.
-    pub fn query_pinned(&mut self, sql: &str) -> Result<Answer, DbError> {
-        if !self.needs_transaction() && !self.in_transaction {
-            self.commit(sql)
-        } else {
-            self.keep(sql)
-        }
-    }
-
-    /// Runs `sql` so that no later error undoes it, and leaves a transaction open.
-    pub fn keep(&mut self, sql: &str) -> Result<Answer, DbError> {
-        self.begin(&format!("{sql}; {KEEP}"))
-    }
-
-    /// Undoes the last [`Self::keep`], and so gives back the transaction locks that it took.
-    pub fn undo_keep(&mut self) -> Result<(), DbError> {
-        self.send(&format!("RELEASE kept; {UNDO}")).map(drop)
-    }
-
-    /// Runs `sql` and leaves a transaction open. A later error may undo it.
-    pub fn begin(&mut self, sql: &str) -> Result<Answer, DbError> {
-        self.run("", sql, Then::StayOpen)
-    }
-
-    /// Runs `sql` and leaves no transaction open, and so no transaction lock.
-    pub fn commit(&mut self, sql: &str) -> Result<Answer, DbError> {
-        self.run("", sql, Then::Commit)
-    }
-
-    pub fn end_transaction(&mut self) -> Result<(), DbError> {
-        if self.in_transaction {
-            self.commit("")?;
-        }
-        Ok(())
-    }
-
-    /// Runs `sql` for a holder, and then ends or replaces the transaction as the pinning allows.
-    pub fn renew(&mut self, sql: &str) -> Result<Answer, DbError> {
-        self.run("", sql, self.renewal())
+    /// Runs `sql`, which may be empty, under our own settings.
+    pub fn query(&mut self, sql: &str, then: Then) -> Result<Answer, DbError> {
+        self.run("", sql, then)
     }
 
     /// Renews the transaction in a message that starts with `first`, for `pg_stat_activity` to show.
     pub fn renew_showing(&mut self, first: &str) -> Result<Answer, DbError> {
-        self.run(first, "", self.renewal())
+        self.run(first, "", Then::Renew)
     }
 
-    fn renewal(&self) -> Then {
-        if self.needs_transaction() {
-            Then::Chain
-        } else {
-            Then::Commit
+    /// Undoes the last query with [`Then::Keep`], and so gives back the transaction locks that it took.
+    pub fn undo_keep(&mut self) -> Result<(), DbError> {
+        self.send(&format!("RELEASE kept; {UNDO}")).map(drop)
+    }
+
+    pub fn end_transaction(&mut self) -> Result<(), DbError> {
+        if self.in_transaction {
+            self.query("", Then::Commit)?;
         }
+        Ok(())
     }
 
-    /// For locks that [`Self::keep`] or the first round trip has taken in the transaction.
+    /// For locks that a query with [`Then::Keep`] or the first round trip has taken in the transaction.
     pub fn add_transaction_locks(&mut self, locks: impl IntoIterator<Item = Held>) {
         self.transaction_locks.extend(locks);
     }
 
     /// Runs `sql` in the open transaction or in a new one.
     fn run(&mut self, first: &str, sql: &str, then: Then) -> Result<Answer, DbError> {
+        let stays_open = match then {
+            Then::Unchanged => self.in_transaction,
+            Then::StayOpen => true,
+            Then::Keep => self.in_transaction || self.needs_transaction(),
+            Then::Renew => self.needs_transaction(),
+            Then::Commit => false,
+        };
         // A backend of our own has our settings already, and needs no transaction for them.
-        let needs_transaction =
-            self.in_transaction || self.is_first_transaction || self.server.pooled;
-        if then == Then::Commit && !needs_transaction {
+        if !(stays_open || self.in_transaction || self.is_first_transaction || self.server.pooled) {
             return self.exchange(&[first, IDENTITY, sql]);
         }
         let mut begin = String::new();
         if !self.in_transaction {
             begin = format!("{}; {KEEP}", self.session.open(BEGIN, ""));
         }
+        let chains = stays_open && then == Then::Renew;
         let end = match then {
-            Then::StayOpen => String::new(),
-            Then::Commit => format!("{}; COMMIT", self.lasting_settings()),
-            Then::Chain => format!("{}; {}", self.lasting_settings(), self.chain("")),
+            _ if !stays_open => format!("{}; COMMIT", self.lasting_settings()),
+            Then::Renew => format!("{}; {}", self.lasting_settings(), self.chain("")),
+            Then::Keep => KEEP.to_owned(),
+            _ => String::new(),
         };
         let answer = self.exchange(&[first, &begin, IDENTITY, sql, &end]);
-        let answer = self.recover_from(answer, then == Then::Chain)?;
+        let answer = self.recover_from(answer, chains)?;
         self.in_transaction = true;
-        self.is_first_transaction &= then == Then::StayOpen;
-        if then == Then::Commit {
+        self.is_first_transaction &= stays_open && !chains;
+        if !stays_open {
             self.note_no_transaction();
         }
         Ok(answer)
@@ -383,12 +339,7 @@ impl Backend {
             Err(mut error) => {
                 // A failed write has given the transaction an id, which holds VACUUM back.
                 if error.is_rejection && self.in_transaction {
-                    let then = if stays_open {
-                        Then::Chain
-                    } else {
-                        Then::Commit
-                    };
-                    allow_rejection(self.run("", "", then).map(drop))?;
+                    allow_rejection(self.query("", Then::Renew).map(drop))?;
                 }
                 // Somebody's cancel may have come after the commit.
                 error.may_have_committed = stays_open && is_timely && error.is_cancel();
@@ -400,26 +351,11 @@ impl Backend {
     /// Runs statements that the lock does not depend on. Each has `timeout`, and none leaves a lock
     /// on a catalog.
     pub fn guarded(&mut self, sql: &str, timeout: Duration) -> Result<Answer, DbError> {
-        let sql = format!("{}; {sql}", statement_timeout(timeout));
+        let mut sql = format!("{}; {sql}", statement_timeout(timeout));
         if self.in_transaction {
-            self.begin(&format!("{sql}; SELECT pg_stat_clear_snapshot(); {UNDO}"))
-        } else {
-            self.commit(&sql)
+            sql += &format!("; SELECT pg_stat_clear_snapshot(); {UNDO}");
         }
-    }
-
-    /// Runs a `COPY … TO STDOUT` after the statements `setup`, as [`Self::guarded`] would.
-    pub fn guarded_copy(
-        &mut self,
-        setup: &str,
-        sql: &str,
-        timeout: Duration,
-        on_line: impl FnMut(&str),
-    ) -> Result<(), DbError> {
-        self.guarded_steps(timeout, setup, |backend, _| {
-            let deadline = backend.timeout.map(Moment::after);
-            backend.connection.copy_out(sql, deadline, on_line)
-        })
+        self.query(&sql, Then::Unchanged)
     }
 
     /// [`Self::guarded`] for `sql`, and for whatever `then` sends after its answer.
@@ -430,14 +366,17 @@ impl Backend {
         then: impl FnOnce(&mut Self, Answer) -> Result<(), DbError>,
     ) -> Result<(), DbError> {
         let was_open = self.in_transaction;
-        let answer = self.begin(&format!("{}; {sql}", statement_timeout(timeout)))?;
+        let answer = self.query(
+            &format!("{}; {sql}", statement_timeout(timeout)),
+            Then::StayOpen,
+        )?;
         let result = then(self, answer);
         if result.as_ref().is_err_and(|error| !error.is_rejection) {
             return result;
         }
         self.recover(false)?;
         if !was_open {
-            self.commit("")?;
+            self.query("", Then::Commit)?;
         }
         result
     }
@@ -450,44 +389,41 @@ impl Backend {
         }
     }
 
-    /// [`Self::commit`], for statements that notify.
-    pub fn notify_and_commit(&mut self, sql: &str) -> Result<(), DbError> {
-        allow_lost_notification(self.commit(&format!("{}; {sql}", sql::BEFORE_NOTIFYING)))
-    }
-
-    /// [`Self::renew`], for statements that notify.
-    pub fn notify_and_renew(&mut self, sql: &str) -> Result<(), DbError> {
-        allow_lost_notification(self.renew(&format!("{}; {sql}", sql::BEFORE_NOTIFYING)))
+    /// [`Self::query`], for statements that notify. If a notification fails, its commit is rolled
+    /// back. That ends the transaction, and does not bring back the session locks that were given up
+    /// in it.
+    pub fn notify(&mut self, sql: &str, then: Then) -> Result<(), DbError> {
+        // The second is a full notification queue.
+        let lost = [
+            SqlState::LOCK_NOT_AVAILABLE,
+            SqlState::PROGRAM_LIMIT_EXCEEDED,
+        ];
+        match self.query(&format!("{}; {sql}", sql::BEFORE_NOTIFYING), then) {
+            Err(error) if error.is_rejection && lost.iter().any(|state| error.is(state)) => Ok(()),
+            result => result.map(drop),
+        }
     }
 }
 
-/// What becomes of the transaction at the end of a message.
+/// What becomes of the transaction at the end of a query.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Then {
+pub enum Then {
+    /// One stays open only if one was.
+    Unchanged,
+    /// One is left open. A later error may undo the query.
     StayOpen,
+    /// No later error undoes the query. One stays open if one was, or if a lock would need one.
+    Keep,
+    /// It is committed. If a lock would need one, another is opened with the same locks.
+    Renew,
+    /// None is left open, and so no transaction lock.
     Commit,
-    Chain,
 }
 
 /// Turns session locks into transaction locks, with no gap.
 fn into_transaction(locks: &[Held]) -> String {
     let (take, give_back) = (sql::retake(locks, true), sql::unlock_each(locks));
     format!("{take}; {KEEP}; {give_back}")
-}
-
-/// If a notification fails, its commit is rolled back. That ends the transaction, and does not
-/// bring back the session locks that were given up in it.
-fn allow_lost_notification(result: Result<Answer, DbError>) -> Result<(), DbError> {
-    let Err(error) = result else {
-        return Ok(());
-    };
-    // The second is a full notification queue.
-    let is_lost =
-        error.is(&SqlState::LOCK_NOT_AVAILABLE) || error.is(&SqlState::PROGRAM_LIMIT_EXCEEDED);
-    if error.is_rejection && is_lost {
-        return Ok(());
-    }
-    Err(error)
 }
 
 /// Steps of 100 ms keep the number of different statements small.

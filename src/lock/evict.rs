@@ -10,7 +10,7 @@ use std::time::Duration;
 use crate::backend::session::CLEAR_NAME;
 use crate::backend::sql::{self, LOCKS, THIS_DATABASE, is_superuser};
 use crate::backend::startup;
-use crate::backend::transaction::Backend;
+use crate::backend::transaction::{Backend, Then};
 use crate::connecting::{DbError, DbErrorKind, Dial};
 use crate::invocation::RunId;
 use crate::key::Key;
@@ -162,7 +162,7 @@ pub fn evict(
         std::thread::sleep(POLL);
         // pg_repack would wait for a long transaction of ours.
         if evictor.backend.in_transaction() {
-            evictor.backend.renew("")?;
+            evictor.backend.query("", Then::Renew)?;
         }
     };
 
@@ -188,7 +188,7 @@ pub fn evict(
     if !backend.has_transaction_locks() {
         markers.extend(asked.iter().map(|&(_, marker)| (marker, true)));
     }
-    backend.commit(&sql::unlock_each(&markers))?;
+    backend.query(&sql::unlock_each(&markers), Then::Commit)?;
     let has_let_go = |entry: &Entry| {
         !holders.iter().any(|holder| has_same_name(holder, entry))
             && !runs.iter().any(|run| run.is_held_by(entry))
@@ -256,10 +256,10 @@ impl Evictor {
         let is_pooled = self.backend.server.pooled;
         let take = |&marker: &Key| sql::call(sql::lock_function(is_pooled), marker, true);
         self.backend
-            .query_pinned(&sql::select(markers.iter().map(take)))?;
+            .query(&sql::select(markers.iter().map(take)), Then::Keep)?;
         let notify = format!("NOTIFY {EVICT_CHANNEL}");
         if !is_pooled {
-            return self.backend.notify_and_renew(&notify);
+            return self.backend.notify(&notify, Then::Renew);
         }
         self.backend
             .add_transaction_locks(markers.into_iter().map(|marker| (marker, true)));

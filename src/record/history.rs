@@ -9,7 +9,7 @@ use super::period::ID_PATTERN;
 use super::row::PastRun;
 use super::trust::{Record, require};
 use crate::backend::startup;
-use crate::backend::transaction::Backend;
+use crate::backend::transaction::{Backend, KEEP, Then};
 use crate::connecting::{ConnectNotice, DbError, Dial, Row, STANDBY};
 use crate::invocation::RunId;
 use crate::key::Key;
@@ -191,15 +191,18 @@ fn read_rows(
     )?;
     let declare = format!(
         "SET LOCAL row_security = off; SET LOCAL lock_timeout = '30s';
-         DECLARE history NO SCROLL CURSOR FOR {}",
+         DECLARE history NO SCROLL CURSOR FOR {}; {KEEP}",
         select(&selection.rows(only), selection.more_columns())
     );
-    backend.keep(&declare)?;
+    backend.query(&declare, Then::StayOpen)?;
     // Read after the cursor's snapshot, so that a run that is missing here has ended or is cut off.
     let holders = Holders::read(backend)?;
 
     loop {
-        let answer = backend.query(&format!("FETCH {ROWS_AT_A_TIME} FROM history"))?;
+        let answer = backend.query(
+            &format!("FETCH {ROWS_AT_A_TIME} FROM history"),
+            Then::Unchanged,
+        )?;
         let mut runs: Vec<PastRun> = answer.rows_with("since").map(past_run).collect();
         mark_unconfirmed(backend, &holders, &mut runs)?;
         let is_last = runs.len() < ROWS_AT_A_TIME;
@@ -207,7 +210,7 @@ fn read_rows(
             on_run(run);
         }
         if is_last {
-            return backend.commit("").map(drop);
+            return backend.query("", Then::Commit).map(drop);
         }
     }
 }
@@ -232,7 +235,7 @@ fn mark_unconfirmed(
         "SELECT run FROM pglock.runs WHERE run IN ({}) AND ended IS NOT NULL",
         literals(gone)
     );
-    let answer = backend.query(&sql)?;
+    let answer = backend.query(&sql, Then::Unchanged)?;
     let ended_since: HashSet<RunId> = answer
         .rows_with("run")
         .filter_map(|row| row.optional("run"))

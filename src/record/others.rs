@@ -16,6 +16,7 @@ use crate::lease::{LONGEST_TTL, Lease};
 use crate::list::entry::{Entry, State};
 use crate::list::inspect::Listing;
 use crate::text::sql_literal;
+use crate::time::Moment;
 
 impl Record {
     /// The unfinished runs under these keys, and the answer to the statement `then`.
@@ -237,12 +238,13 @@ fn copy_unfinished(
             rows.push(format!("({})", join(values.split('\t').map(literal), ", ")));
         }
     };
-    backend.guarded_copy(
-        &format!("{SETTINGS}; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = iso_8601"),
-        &format!("COPY pglock.runs (ended, waited_out, {COLUMNS}) TO STDOUT"),
-        timeout,
-        on_line,
-    )?;
+    let setup =
+        format!("{SETTINGS}; SET LOCAL DateStyle = ISO; SET LOCAL IntervalStyle = iso_8601");
+    let copy = format!("COPY pglock.runs (ended, waited_out, {COLUMNS}) TO STDOUT");
+    backend.guarded_steps(timeout, &setup, |backend, _| {
+        let deadline = backend.timeout.map(Moment::after);
+        backend.connection.copy_out(&copy, deadline, on_line)
+    })?;
     Ok(format!(
         "(VALUES {}) runs ({COLUMNS}) WHERE key IS NOT NULL",
         rows.join(", ")

@@ -10,7 +10,7 @@ use std::time::Duration;
 use postgres::error::SqlState;
 
 use crate::backend::sql::{RECORD, is_superuser};
-use crate::backend::transaction::Backend;
+use crate::backend::transaction::{Backend, Then};
 use crate::connecting::{Answer, DbError, DbErrorKind, Row};
 
 const RELATIONS: &str = "relnamespace = to_regnamespace('pglock') \
@@ -54,7 +54,7 @@ impl Record {
             Ok(answer) => Self::from_catalog(&answer, backend, timeout),
             Err(error) if error.is(&SqlState::INSUFFICIENT_PRIVILEGE) => {
                 let exists = backend
-                    .query(&format!("SELECT {RECORD}"))?
+                    .query(&format!("SELECT {RECORD}"), Then::Unchanged)?
                     .text("record")
                     .is_some();
                 if exists { Err(error) } else { Ok(None) }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::evidence::{JobSocket, JobSockets, ServerClock, SocketAddress, TICK};
 use crate::backend::signal::BackendId;
 use crate::backend::sql::{BACKEND_START, LOCKS, NOW, join};
-use crate::backend::transaction::Backend;
+use crate::backend::transaction::{Backend, Then};
 use crate::connecting::{DbError, Row};
 use crate::list::identity::Identity;
 use crate::sys::{self, TcpState};
@@ -109,7 +109,9 @@ impl Sessions {
         let mut server_now: f64 = answer.get("now")?;
         // A statement of its own is quick, and so tells more exactly when the clock was read.
         if is_thorough {
-            server_now = backend.query(&format!("SELECT {NOW} AS now"))?.get("now")?;
+            server_now = backend
+                .query(&format!("SELECT {NOW} AS now"), Then::Unchanged)?
+                .get("now")?;
         }
         let port = backend.server.port;
         let (read_at, round_trip) = (backend.last_ack_sent_at, backend.round_trip);

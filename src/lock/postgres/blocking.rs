@@ -34,9 +34,9 @@ impl Blocking {
             pid: backend.pid,
         };
         sys::spawn_thread("blocked", move || {
-            backend.timeout = None;
+            let timeout = backend.timeout.take();
             let answer = locks::take(&mut backend, &set, AcquireMode::Block);
-            backend.resume_timeout();
+            backend.timeout = timeout;
             thread.sender.send((backend, answer));
         })?;
         Ok(blocking)

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::backend::redial::Login;
-use crate::backend::transaction::Backend;
+use crate::backend::transaction::{Backend, KEEP, Then};
 use crate::backend::{sql, startup};
 use crate::connecting::DbError;
 use crate::invocation::Invocation;
@@ -68,7 +68,8 @@ fn end_sessions(
     patience: &mut dyn FnMut(bool) -> Option<Duration>,
     notify: &dyn Fn(Notice),
 ) -> Result<bool, DbError> {
-    backend.keep(&sql::select(sql::take_reclaim_markers(keys)))?;
+    let markers = sql::select(sql::take_reclaim_markers(keys));
+    backend.query(&format!("{markers}; {KEEP}"), Then::StayOpen)?;
     let lease = invocation.options.lease;
     let tag = invocation.tag(keys[0], &backend.server.database);
     let mut cleanup = Cleanup::of_job(sockets, tag, None, lease.ttl);
@@ -90,6 +91,6 @@ fn end_sessions(
         }
         std::thread::sleep(pause.min(lease.keepalive));
     };
-    backend.commit("")?;
+    backend.query("", Then::Commit)?;
     Ok(has_ended)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{RealServer, locks};
 use crate::backend::sql::{self, BACKEND_START, NOW, RECORD};
-use crate::backend::transaction::{Backend, statement_timeout};
+use crate::backend::transaction::{Backend, Then, statement_timeout};
 use crate::connecting::DbError;
 use crate::key::Key;
 use crate::key::derived::{EVICT_CHANNEL, FIRST_TIMESTAMP, TICKET_STEP, TIMESTAMP_PERIOD};
@@ -46,7 +46,7 @@ impl Holding for RealServer<'_> {
     fn heartbeat(&mut self, lock: &OwnLock) -> Result<Moment, DbError> {
         let lease = self.invocation.options.lease;
         let backend = self.backend()?;
-        backend.renew("")?;
+        backend.query("", Then::Renew)?;
         // pg_repack waits for our transaction, and a pooler may have a short timeout of its own for it.
         let period = if backend.needs_transaction() {
             lease.keepalive.min(SECOND)
@@ -208,7 +208,7 @@ fn take_timestamps(
         sql::join(locks, ", "),
         lock.taken_at.elapsed().as_secs_f64()
     );
-    let number = match backend.query_pinned(&sql) {
+    let number = match backend.query(&sql, Then::Keep) {
         Ok(answer) => answer.get("number")?,
         Err(error) if error.is_rejection => return Ok(Vec::new()),
         Err(error) => return Err(error),

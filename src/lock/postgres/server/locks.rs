@@ -7,7 +7,7 @@ use postgres::error::SqlState;
 use super::RealServer;
 use crate::backend::sql::{self, AcquireMode, RECORD};
 use crate::backend::startup;
-use crate::backend::transaction::Backend;
+use crate::backend::transaction::{Backend, Then};
 use crate::connecting::{Answer, Connection, DbError, DbErrorKind};
 use crate::invocation::Invocation;
 use crate::key::Key;
@@ -34,14 +34,17 @@ impl Locks for RealServer<'_> {
 
     fn is_available(&mut self, set: &LockSet) -> Result<bool, DbError> {
         let sql = format!("SELECT {} AS available, {RECORD}", sql::is_available(set));
-        let answer = self.backend()?.query(&sql)?;
+        let answer = self.backend()?.query(&sql, Then::Unchanged)?;
         self.note_record(&answer);
         Ok(answer.is_true("available"))
     }
 
     fn is_reclaimed(&mut self, keys: &[Key]) -> Result<bool, DbError> {
         let sql = format!("SELECT {} AS unclaimed", sql::nobody_reclaims(keys));
-        Ok(!self.backend()?.query(&sql)?.is_true("unclaimed"))
+        Ok(!self
+            .backend()?
+            .query(&sql, Then::Unchanged)?
+            .is_true("unclaimed"))
     }
 
     fn entries(
@@ -109,12 +112,12 @@ pub fn take(backend: &mut Backend, set: &LockSet, mode: AcquireMode) -> Result<A
     }
     let sql = format!("SELECT {take} AS slot, {RECORD}");
     // No error undoes a session lock, so that needs no savepoint.
-    let answer = if backend.in_transaction() && !backend.locks_in_transaction {
-        backend.query(&sql)
+    let then = if backend.in_transaction() && !backend.locks_in_transaction {
+        Then::Unchanged
     } else {
-        backend.query_pinned(&sql)
+        Then::Keep
     };
-    match answer {
+    match backend.query(&sql, then) {
         Err(error) if is_pooled && error.is(&SqlState::INSUFFICIENT_PRIVILEGE) => {
             Err(DbErrorKind::Refused.because(format_args!(
                 "{error}; behind a pooler pglock needs it, to rule out a lock that another client left"
@@ -145,5 +148,5 @@ pub fn unlock(
             _ => sql::wake_waiters(key, &announcement.payload()),
         });
     }
-    backend.notify_and_commit(&format!("{unlock}; {}", sql::select(columns)))
+    backend.notify(&format!("{unlock}; {}", sql::select(columns)), Then::Commit)
 }

@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 
 use super::RealServer;
 use crate::backend::sql;
+use crate::backend::transaction::Then;
 use crate::connecting::{DbError, Notification, Wake};
 use crate::key::Key;
 use crate::lock::server::Notifications;
@@ -13,7 +14,7 @@ impl Notifications for RealServer<'_> {
     fn listen(&mut self, keys: &[Key]) -> Result<(), DbError> {
         let statements = keys.iter().map(|key| format!("LISTEN {}", key.channel()));
         self.backend()?
-            .query(&sql::join(statements, "; "))
+            .query(&sql::join(statements, "; "), Then::Unchanged)
             .map(drop)
     }
 
@@ -36,7 +37,7 @@ impl Notifications for RealServer<'_> {
         let backend = self.backend()?;
         // That is PostgreSQL 13, whose session locks outlast a moment with no transaction.
         if backend.needs_transaction() && !backend.locks_in_transaction {
-            backend.commit("")?;
+            backend.query("", Then::Commit)?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::RealServer;
 use crate::backend::signal::{self, BackendId};
 use crate::backend::sql::{self, BACKEND_START, LOCKS, THIS_DATABASE};
+use crate::backend::transaction::Then;
 use crate::connecting::DbError;
 use crate::key::Key;
 use crate::lock::server::{Claim, Reclaiming};
@@ -61,6 +62,6 @@ impl Reclaiming for RealServer<'_> {
 
     fn drop_reclaim_markers(&mut self) -> Result<(), DbError> {
         // They go with the transaction.
-        self.backend()?.renew("").map(drop)
+        self.backend()?.query("", Then::Renew).map(drop)
     }
 }

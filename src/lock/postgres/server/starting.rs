@@ -3,6 +3,7 @@
 use super::RealServer;
 use crate::backend::durable;
 use crate::backend::sql::{self, RECORD};
+use crate::backend::transaction::Then;
 use crate::connecting::DbError;
 use crate::key::Key;
 use crate::lock::evict;
@@ -45,11 +46,14 @@ impl RealServer<'_> {
 impl Starting for RealServer<'_> {
     fn check(&mut self, keys: &[Key]) -> Result<Check, DbError> {
         let application = &self.invocation.application;
-        let answer = self.backend()?.renew(&format!(
-            "SELECT {} AS unclaimed, {}, {RECORD}",
-            sql::nobody_reclaims(keys),
-            evict::is_asked(keys, application)
-        ))?;
+        let answer = self.backend()?.query(
+            &format!(
+                "SELECT {} AS unclaimed, {}, {RECORD}",
+                sql::nobody_reclaims(keys),
+                evict::is_asked(keys, application)
+            ),
+            Then::Renew,
+        )?;
         self.note_record(&answer);
         let backend = self.backend()?;
         Ok(Check {

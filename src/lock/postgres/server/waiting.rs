@@ -9,7 +9,7 @@ use postgres::error::SqlState;
 use super::RealServer;
 use crate::backend::session::CLEAR_NAME;
 use crate::backend::sql::{self, BACKEND_START, LOCKS, THIS_DATABASE};
-use crate::backend::transaction::Backend;
+use crate::backend::transaction::{Backend, Then};
 use crate::connecting::{DbError, DbErrorKind};
 use crate::key::Key;
 use crate::key::derived::{FIRST_TICKET, TICKET_STEP};
@@ -58,7 +58,7 @@ impl Waiting for RealServer<'_> {
         let sql = format!("{CLEAR_NAME}; SELECT pg_catalog.pg_backend_pid() AS backend");
         let timeout = Duration::from_millis(250) + backend.round_trip;
         let theirs = backend.connection.endpoint.query_once(&sql, timeout);
-        backend.query("")?;
+        backend.query("", Then::Unchanged)?;
         Ok(
             theirs.is_ok_and(|theirs| theirs.optional("backend") == Some(ours))
                 || backend.pid != ours,
@@ -100,7 +100,7 @@ impl Waiting for RealServer<'_> {
         );
         let answer = match backend.guarded(&draw, within_answer_timeout(backend, timeout)) {
             Err(error) if error.is_rejection => {
-                backend.query("SELECT pg_advisory_unlock_all()")?;
+                backend.query("SELECT pg_advisory_unlock_all()", Then::Unchanged)?;
                 let is_final = error.is(&SqlState::INSUFFICIENT_PRIVILEGE);
                 return Ok(if is_final {
                     Joining::Forbidden
@@ -156,16 +156,19 @@ impl Waiting for RealServer<'_> {
             }) => sql::is_available(set),
             None => "false".into(),
         };
-        let answer = backend.query(&format!(
-            "SELECT array_to_string(ARRAY(
+        let answer = backend.query(
+            &format!(
+                "SELECT array_to_string(ARRAY(
                       SELECT ticket
                       FROM unnest('{{{}}}'::int8[]) ticket
                       WHERE CASE WHEN pg_try_advisory_lock_shared(ticket)
                                  THEN NOT pg_advisory_unlock_shared(ticket) ELSE true END
                       LIMIT {most}), ' ') AS present,
                     {probe} AS probe",
-            sql::join(tickets.iter().map(Key::to_string), ",")
-        ))?;
+                sql::join(tickets.iter().map(Key::to_string), ",")
+            ),
+            Then::Unchanged,
+        )?;
         let present = answer.text("present").unwrap_or_default().split(' ');
         let present = present.filter_map(|ticket| ticket.parse().ok().map(Key::Single));
         Ok((present.collect(), answer.is_true("probe")))
@@ -190,11 +193,12 @@ impl Waiting for RealServer<'_> {
             }
         }
         let sql = format!("UNLISTEN *; {}", sql::select(columns));
-        if backend.in_transaction() {
-            backend.notify_and_renew(&sql)
+        let then = if backend.in_transaction() {
+            Then::Renew
         } else {
-            backend.notify_and_commit(&sql)
-        }
+            Then::Commit
+        };
+        backend.notify(&sql, then)
     }
 
     /// The server ends the wait at `deadline`, which needs no second connection. Where it can, it
@@ -206,11 +210,11 @@ impl Waiting for RealServer<'_> {
         let limit = deadline.map_or(0, |deadline| {
             deadline.remaining().as_millis().clamp(1, i32::MAX as u128)
         });
-        backend.query_pinned(&format!(
+        backend.query(&format!(
             "SELECT CASE WHEN current_setting('server_version_num')::int >= 140000 AND version() ~ 'linux'
                          THEN set_config('client_connection_check_interval', '1000', {is_local}) END,
                     set_config('statement_timeout', '{limit}', {is_local})"
-        ))?;
+        ), Then::Keep)?;
         if let Some(backend) = self.backend.take() {
             let blocking = Blocking::start(backend, set.clone());
             let blocking = blocking.map_err(|error| {
@@ -231,9 +235,10 @@ impl Waiting for RealServer<'_> {
                 // The lease counts from a send, so this is also the first heartbeat.
                 let backend = self.backend()?;
                 let is_local = backend.needs_transaction();
-                backend.query_pinned(&format!(
-                    "SELECT set_config('statement_timeout', '0', {is_local})"
-                ))?;
+                backend.query(
+                    &format!("SELECT set_config('statement_timeout', '0', {is_local})"),
+                    Then::Keep,
+                )?;
                 // The statement saw the catalogs as they were before it blocked.
                 self.may_have_record = !self.invocation.options.no_record;
             }
