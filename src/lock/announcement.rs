@@ -32,7 +32,7 @@ impl Announcement {
     pub fn parse(payload: &str) -> Self {
         let next = payload
             .strip_prefix("next ")
-            .and_then(|rest| rest.split(' ').next()?.parse().ok());
+            .and_then(|rest| rest.parse().ok());
         match payload.parse() {
             Ok(ticket) => Self::Ticket(Key::Single(ticket)),
             Err(_) if payload == LEFT => Self::Left,
@@ -53,13 +53,8 @@ mod tests {
             Announcement::Released { next: None },
             Announcement::Released { next: Some(77) },
         ];
-        assert_eq!(
-            ["-5", "left", "", "next 77 1800000000.5"].map(Announcement::parse),
-            expected
-        );
-        assert_eq!(
-            expected.map(Announcement::payload),
-            ["-5", "left", "", "next 77"]
-        );
+        let payloads = ["-5", "left", "", "next 77"];
+        assert_eq!(payloads.map(Announcement::parse), expected);
+        assert_eq!(expected.map(Announcement::payload), payloads);
     }
 }
