@@ -34,14 +34,17 @@ fn a_restart_stops_the_holder_and_the_waiter_reconnects() {
 
 #[test]
 fn a_waiter_finds_the_promoted_server() {
-    let primary = Server::start();
+    let primary = Server::with_settings("log_connections = on");
     let standby = primary.standby();
     let list = primary.host_list(&standby);
     let holder = list.hold("--ttl 6 1", "old");
     let waiter = primary.queue_from(&list, "pglock 1 gate new");
     primary.control("stop -m immediate");
     holder.finish().exits(75);
-    waiter.await_stderr("is a standby");
+    waiter.await_stderr("trying again");
+    let logins = || standby.log().matches("connection authorized").count();
+    let before = logins();
+    until("the waiter tries the standby", || logins() > before);
     standby.control("promote");
     primary.await_file("new.in");
     assert!(standby.is_busy("1"));
