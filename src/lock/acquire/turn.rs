@@ -25,6 +25,8 @@ use crate::time::Moment;
 const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause before another try for a ticket grows from the first of these to the second.
 const JOIN_PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_secs(2)];
+/// The test of whether a pooler shares its backends can give a wrong "no" among other clients.
+const POOLER_TESTS: u32 = 4;
 /// Reading `pg_locks` is too costly to do for each redraw of the progress line.
 const DESCRIPTION_LIFETIME: Duration = Duration::from_secs(3);
 
@@ -127,11 +129,12 @@ impl Waiter<'_> {
         if !is_pooled {
             return self.join_line(attempt, timeout);
         }
-        if self.pooler_shares.is_none() {
-            self.pooler_shares = Some(attempt.server.pooler_shares()?);
+        if !self.pooler_shares && self.pooler_tests < POOLER_TESTS {
+            self.pooler_tests += 1;
+            self.pooler_shares = attempt.server.pooler_shares()?;
         }
         // In session mode even an idle waiter uses up a backend, which the holder's job may need.
-        if self.pooler_shares == Some(true) {
+        if self.pooler_shares {
             self.keep_polling(attempt)
         } else {
             self.poll_once(attempt)
@@ -236,11 +239,16 @@ impl Waiter<'_> {
 
     /// Waits with no state on the server, as a client of a pooler must.
     fn keep_polling(&mut self, attempt: &mut Attempt<'_>) -> Result<Option<Waited>, AcquireError> {
+        // Waiters that came together must not all poll together, and then all sleep.
+        let mut first_pause = Some(POLL.mul_f64(fastrand::f64()));
         loop {
             if let Some(held) = self.take_if_available(attempt)? {
                 return Ok(Some(won(held)));
             }
-            let until = self.next_poll().capped(self.watch_holder(attempt)?);
+            let until = self
+                .next_poll()
+                .capped(first_pause.take().map(|pause| self.now() + pause))
+                .capped(self.watch_holder(attempt)?);
             self.idle(attempt, until)?;
             if self.has_outer_holder_appeared(attempt) {
                 return Ok(None);

@@ -21,8 +21,9 @@ pub struct Waiter<'a> {
     pub retry: Retry<'a>,
     /// Rows that may have been written for a job that did not start.
     pub unstarted: Option<Arc<OwnRows>>,
-    /// Whether the pooler takes its backend away from an idle client, once that is known.
-    pub pooler_shares: Option<bool>,
+    /// Whether the pooler takes its backend away from an idle client, and how often that was tested.
+    pub pooler_shares: bool,
+    pub pooler_tests: u32,
     /// Since when the lock has been free for us, and left to a waiter that came first.
     pub available_since: Option<Moment>,
     /// The last answer to the monitor's question who is in the way, and when it was made.
@@ -50,7 +51,8 @@ impl<'a> Waiter<'a> {
             predecessors: Predecessors::new(&worker.invocation.options, worker.invocation.run),
             retry: Retry::new(worker),
             unstarted: None,
-            pooler_shares: None,
+            pooler_shares: false,
+            pooler_tests: 0,
             available_since: None,
             description: None,
             told_of_crowding: false,
