@@ -100,7 +100,7 @@ fn a_password_command_that_fails_is_a_clear_69() {
             "cat token; cat token >&2; exit 3",
             "failed (exit status: 3)",
         ),
-        ("no-such-program", "failed (exit status: 127)"),
+        ("no-such-program", "was not found (exit status: 127)"),
         ("true", "printed no password"),
         ("yes", "more than 65536 bytes"),
         ("gate slow", "did not finish within 1s"),
