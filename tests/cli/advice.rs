@@ -164,8 +164,15 @@ fn a_waiter_is_not_told_to_check_a_host_that_it_was_connected_to() {
     let server = Server::start();
     let _holder = server.session("SELECT pg_advisory_lock(1)");
     let waiter = server.queue("pglock 1 true");
+    let impatient = server.queue("pglock -w 5 1 true");
     server.control("stop");
-    waiter.await_stderr("os error");
+    // An outage is told once, as it begins. Only a waiter that gives up tells its last error.
+    waiter.await_stderr("trying again");
+    impatient
+        .finish()
+        .exits(69)
+        .says("os error")
+        .never_says("check the host");
     server.control("start");
     waiter.finish().exits(0).never_says("check the host");
 }
