@@ -255,6 +255,22 @@ fn openssls_reasons_are_told_in_words() {
 
 #[test]
 #[ignore = "needs openssl"]
+fn prismas_sslcert_is_told_to_become_sslrootcert() {
+    let server = server("server");
+    let run = |name| {
+        server.tcp().run(&format!(
+            "pglock -d 'postgresql:///postgres?sslmode=require&{name}=root.crt' 1 true"
+        ))
+    };
+    run("sslcert")
+        .exits(64)
+        .says("Prisma")
+        .says("call it sslrootcert");
+    run("sslrootcert").exits(0);
+}
+
+#[test]
+#[ignore = "needs openssl"]
 fn a_cut_connection_is_told_in_plain_words() {
     let server = server("server");
     let relay = Relay::to(server.port);
