@@ -137,7 +137,6 @@ fn uri(text: &str) -> Result<Parsed> {
     let modes = [parameters.word("sslmode"), ssl.as_deref()]
         .into_iter()
         .flatten();
-    let modes = modes.map(|mode| if mode == "no-verify" { "require" } else { mode });
     // Where the two differ the stricter counts, and a word that is no mode is refused later.
     let strictness = |mode: &&str| {
         SSL_MODES

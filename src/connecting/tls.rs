@@ -28,11 +28,12 @@ pub enum TlsMode {
     VerifyFull,
 }
 
-/// From the weakest to the strictest.
-pub const SSL_MODES: [(&str, TlsMode); 6] = [
+/// From the weakest to the strictest. `no-verify` is node-postgres's, and the rest are libpq's.
+pub const SSL_MODES: [(&str, TlsMode); 7] = [
     ("disable", TlsMode::Disable),
     ("allow", TlsMode::Allow),
     ("prefer", TlsMode::Prefer),
+    ("no-verify", TlsMode::Require),
     ("require", TlsMode::Require),
     ("verify-ca", TlsMode::VerifyCa),
     ("verify-full", TlsMode::VerifyFull),
@@ -56,12 +57,7 @@ impl Tls {
             ("TLSv1.3", SslVersion::TLS1_3),
         ];
         let system_roots = given.word("sslrootcert") == Some("system");
-        // node-postgres reads that from PGSSLMODE too.
-        let chosen = match given.word("sslmode") {
-            Some("no-verify") => Some(TlsMode::Require),
-            _ => given.choice("sslmode", &SSL_MODES)?,
-        };
-        let mode = match chosen {
+        let mode = match given.choice("sslmode", &SSL_MODES)? {
             Some(mode) => mode,
             None if system_roots => TlsMode::VerifyFull,
             None if given.word("requiressl") == Some("1") => TlsMode::Require,
