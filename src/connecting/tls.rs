@@ -89,8 +89,7 @@ impl Tls {
         static BEGUN: Once = Once::new();
         if self.mode >= TlsMode::Prefer {
             BEGUN.call_once(|| {
-                let tls = self.clone();
-                let _ = sys::spawn_thread("tls", move || drop(tls.empty_context()));
+                let _ = sys::spawn_thread("tls", || drop(empty_context()));
             });
         }
     }
@@ -111,17 +110,8 @@ impl Tls {
         Ok(ssl)
     }
 
-    /// `SslConnector` would load the system's bundle, slowly, and trust it beside `sslrootcert`.
-    fn empty_context(&self) -> Result<SslContextBuilder> {
-        static STARTED: Once = Once::new();
-        // An encrypted key can name any cipher.
-        let needs_all_algorithms = self.given.text("sslpassword").is_some();
-        STARTED.call_once(|| sys::start_tls(needs_all_algorithms));
-        Ok(SslContextBuilder::new(SslMethod::tls_client())?)
-    }
-
     fn context(&self) -> Result<SslContext> {
-        let mut context = self.empty_context()?;
+        let mut context = empty_context()?;
         context.set_min_proto_version(Some(self.oldest))?;
         context.set_max_proto_version(self.newest)?;
         context.set_alpn_protos(b"\x0apostgresql")?;
@@ -251,6 +241,12 @@ impl Tls {
                 )
             })
     }
+}
+
+/// `SslConnector` would load the system's bundle, slowly, and trust it beside `sslrootcert`.
+fn empty_context() -> Result<SslContextBuilder, ErrorStack> {
+    sys::start_tls();
+    SslContextBuilder::new(SslMethod::tls_client())
 }
 
 fn load(what: &str, path: &Path, how: impl FnOnce(&str) -> Result<(), ErrorStack>) -> Result<()> {
