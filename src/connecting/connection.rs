@@ -54,7 +54,7 @@ pub struct Endpoint {
     pub(super) address: Address,
     pub(super) handshake: Handshake,
     pub(super) password_command: Option<Arc<PasswordCommand>>,
-    /// The user that the server must run as, for `requirepeer`.
+    /// The user that a server on a Unix socket must run as, for `requirepeer`.
     pub(super) peer: Option<String>,
     /// Its place in the list of hosts.
     pub host_index: usize,
@@ -109,7 +109,8 @@ impl Endpoint {
         let (finder, _one_at_a_time) = Finder::prepare(&self.address, &mut config);
         let found = Arc::new(OnceLock::new());
         let connected = {
-            let (found, peer) = (Arc::clone(&found), self.peer.clone());
+            let found = Arc::clone(&found);
+            let peer = self.peer.clone().filter(|_| self.address.is_unix());
             move || {
                 let copy = finder.find().ok_or_else(closed)?;
                 if let Some(user) = &peer {
@@ -166,7 +167,7 @@ impl Connection {
     /// Whether PostgreSQL itself, and no pooler, is seen to be at the other end of a Unix socket.
     pub fn leads_to_postgres(&self) -> bool {
         let is_postgres = |peer: sys::Peer| Program::of(peer.pid) == Program::Postgres;
-        matches!(self.endpoint.address, Address::Unix(_))
+        self.endpoint.address.is_unix()
             && sys::peer(self.socket.copy.as_fd()).is_ok_and(is_postgres)
     }
 

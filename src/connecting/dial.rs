@@ -1,6 +1,6 @@
 //! Trying each host, each of its addresses, and with or without TLS, in libpq's order.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -51,11 +51,6 @@ pub enum ConnectNotice {
     PasswordFileIgnored(PathBuf),
 }
 
-enum Route {
-    Unix(PathBuf),
-    Tcp(IpAddr),
-}
-
 impl<'a> Dial<'a> {
     pub fn new(
         settings: &'a Settings,
@@ -87,14 +82,14 @@ impl<'a> Dial<'a> {
             if host.socket_directory().is_none() {
                 settings.tls.warm_up();
             }
-            let routes = routes(host).unwrap_or_else(|error| {
+            let addresses = addresses(host).unwrap_or_else(|error| {
                 let limit = if sys::IS_STATIC { STATIC_LOOKUP } else { "" };
                 complaints.push(format!("{host}: {error}{limit}"));
                 vec![]
             });
-            for route in routes {
+            for address in addresses {
                 let mut deadline = self.timeout.map(Moment::after);
-                let connection = log_in(self, index, &route, deadline);
+                let connection = log_in(self, index, address, deadline);
                 if settings.password_command.is_some() {
                     // The command has a deadline of its own.
                     deadline = self.timeout.map(Moment::after);
@@ -143,13 +138,13 @@ fn host_advice(complaints: &[String], hosts: usize) -> &'static str {
     }
 }
 
-fn routes(host: &Host) -> std::io::Result<Vec<Route>> {
+fn addresses(host: &Host) -> std::io::Result<Vec<Address>> {
     Ok(match (host.socket_directory(), host.address) {
-        (Some(directory), _) => vec![Route::Unix(directory)],
-        (None, Some(address)) => vec![Route::Tcp(address)],
+        (Some(directory), _) => vec![Address::Unix(host.socket_in(&directory))],
+        (None, Some(address)) => vec![Address::Tcp(SocketAddr::new(address, host.port))],
         (None, None) => {
             let addresses = (host.name.as_str(), host.port).to_socket_addrs()?;
-            addresses.map(|address| Route::Tcp(address.ip())).collect()
+            addresses.map(Address::Tcp).collect()
         }
     })
 }
@@ -157,7 +152,7 @@ fn routes(host: &Host) -> std::io::Result<Vec<Route>> {
 fn log_in(
     dial: Dial<'_>,
     host_index: usize,
-    route: &Route,
+    address: Address,
     deadline: Option<Moment>,
 ) -> Result<Connection, DbError> {
     let Dial {
@@ -175,9 +170,9 @@ fn log_in(
     config
         .application_name(application)
         .channel_binding(settings.channel_binding);
-    match route {
-        Route::Unix(directory) => config.host_path(directory),
-        Route::Tcp(address) => config.host(&address.to_string()),
+    match &address {
+        Address::Unix(file) => config.host_path(file.parent().expect("it is in a directory")),
+        Address::Tcp(address) => config.host(&address.ip().to_string()),
     };
     if let Some(options) = &settings.options {
         config.options(options);
@@ -186,8 +181,8 @@ fn log_in(
     if let Some(password) = &password {
         config.password(password);
     }
-    let (first, second) = match (route, settings.tls.mode) {
-        (Route::Unix(_), _) | (_, TlsMode::Disable) => (SslMode::Disable, None),
+    let (first, second) = match (&address, settings.tls.mode) {
+        (Address::Unix(_), _) | (_, TlsMode::Disable) => (SslMode::Disable, None),
         (_, TlsMode::Allow) => (SslMode::Disable, Some(SslMode::Require)),
         (_, TlsMode::Prefer) => (SslMode::Prefer, Some(SslMode::Disable)),
         _ => (SslMode::Require, None),
@@ -200,10 +195,7 @@ fn log_in(
 
     let mut endpoint = Endpoint {
         config,
-        address: match route {
-            Route::Unix(directory) => Address::Unix(host.socket_in(directory)),
-            Route::Tcp(address) => Address::Tcp(SocketAddr::new(*address, host.port)),
-        },
+        address,
         password_command: settings.password_command.clone(),
         host_index,
         handshake: Handshake {
@@ -211,10 +203,7 @@ fn log_in(
             host: host.name.clone(),
             begun: Arc::default(),
         },
-        peer: match route {
-            Route::Unix(_) => settings.requirepeer.clone(),
-            Route::Tcp(_) => None,
-        },
+        peer: settings.requirepeer.clone(),
         location: format!("{}@{host}", settings.dbname),
     };
     let opened = endpoint.open(deadline).or_else(|refusal| {

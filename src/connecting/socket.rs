@@ -9,7 +9,6 @@
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,11 +24,17 @@ use crate::sys::{self, TCP_KEEPALIVE_IDLE};
 /// Only a wait inside the server's own queue is ever quiet for this long.
 const KEEPALIVE_IDLE_SECONDS: i32 = 120;
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone)]
 pub enum Address {
     /// The socket's file.
     Unix(PathBuf),
     Tcp(SocketAddr),
+}
+
+impl Address {
+    pub fn is_unix(&self) -> bool {
+        matches!(self, Self::Unix(_))
+    }
 }
 
 /// Recognises the socket of one attempt to connect.
@@ -49,8 +54,9 @@ impl Finder {
         let keepalive_idle =
             KEEPALIVE_IDLE_SECONDS + 1 + i32::from(ATTEMPTS.fetch_add(1, Relaxed) % 16384);
         config.keepalives_idle(Duration::from_secs(keepalive_idle as u64));
-        let is_unix = matches!(address, Address::Unix(_));
-        let guard = is_unix.then(|| UNIX.lock().unwrap_or_else(PoisonError::into_inner));
+        let guard = address
+            .is_unix()
+            .then(|| UNIX.lock().unwrap_or_else(PoisonError::into_inner));
         (
             Self {
                 address: address.clone(),
@@ -88,12 +94,7 @@ impl Finder {
 /// The peer's name is the one that the server bound, which links and mounts can make differ from
 /// ours. An unnamed peer has no length on Linux, and a name of zeroes on macOS.
 fn leads_to(peer: &UnixAddr, file: &Path) -> bool {
-    let name = peer.path().map_or_else(
-        || peer.to_string().into_bytes(),
-        |it| it.as_os_str().as_bytes().to_vec(),
-    );
-    let name = String::from_utf8_lossy(&name);
-    name.contains(".s.PGSQL.")
+    peer.to_string().contains(".s.PGSQL.")
         || peer.path().and_then(Path::file_name).is_some_and(|bound| {
             file.canonicalize()
                 .is_ok_and(|target| target.file_name() == Some(bound))
