@@ -14,7 +14,7 @@ use postgres::error::Severity;
 use postgres::fallible_iterator::FallibleIterator;
 use postgres::{Client, Config, SimpleQueryMessage};
 use tokio::runtime::Handle;
-use tokio::task::JoinHandle;
+use tokio::task::JoinSet;
 
 use super::error::{DbError, DbErrorKind};
 use super::last_answer::note_answer;
@@ -136,12 +136,9 @@ impl Endpoint {
         let client = config
             .connect(connector)
             .map_err(|error| explain(error, deadline))?;
-        let (timer, socket) = found
+        let (_timer, socket) = found
             .get()
             .expect("a connected client has run its connector");
-        if let Some(timer) = &timer {
-            timer.abort();
-        }
         note_answer();
         Ok(Connection {
             client,
@@ -178,21 +175,20 @@ impl Connection {
 
     /// Runs statements in one round trip. A missed deadline ends the connection.
     pub fn query(&mut self, sql: &str, deadline: Option<Moment>) -> Result<Answer, DbError> {
-        let timer = self.socket.shut_down_at(deadline);
+        let mut timers = self.socket.shut_down_at(deadline);
         let waiting = Arc::new(());
-        let stall = self.on_stall.clone().map(|OnStall { after, act }| {
+        if let Some(OnStall { after, act }) = self.on_stall.clone() {
             let waiting = Arc::downgrade(&waiting);
-            self.socket.runtime.spawn(async move {
+            let stall = async move {
                 tokio::time::sleep(after).await;
                 act(waiting);
-            })
-        });
-        self.was_warned.store(false, Relaxed);
-        let messages = self.client.simple_query(sql);
-        for task in timer.iter().chain(&stall) {
-            task.abort();
+            };
+            timers.spawn_on(stall, &self.socket.runtime);
         }
-        let messages = messages
+        self.was_warned.store(false, Relaxed);
+        let messages = self
+            .client
+            .simple_query(sql)
             .map_err(|error| explain(error, deadline))?
             .into_iter();
         note_answer();
@@ -215,26 +211,19 @@ impl Connection {
         deadline: Option<Moment>,
         mut on_line: impl FnMut(&str),
     ) -> Result<(), DbError> {
-        let timer = self.socket.shut_down_at(deadline);
-        let mut copy = || {
-            let reader = self
-                .client
-                .copy_out(sql)
-                .map_err(|error| explain(error, deadline))?;
-            for line in BufReader::new(reader).lines() {
-                let line = line.map_err(|error| match error.downcast::<postgres::Error>() {
-                    Ok(error) => explain(error, deadline),
-                    Err(error) => DbErrorKind::Unreachable.because(error),
-                })?;
-                on_line(&line);
-            }
-            Ok(())
-        };
-        let result = copy();
-        if let Some(timer) = timer {
-            timer.abort();
+        let _timer = self.socket.shut_down_at(deadline);
+        let reader = self
+            .client
+            .copy_out(sql)
+            .map_err(|error| explain(error, deadline))?;
+        for line in BufReader::new(reader).lines() {
+            let line = line.map_err(|error| match error.downcast::<postgres::Error>() {
+                Ok(error) => explain(error, deadline),
+                Err(error) => DbErrorKind::Unreachable.because(error),
+            })?;
+            on_line(&line);
         }
-        result
+        Ok(())
     }
 
     /// A notification that came with an earlier answer.
@@ -295,17 +284,24 @@ impl Drop for Connection {
     /// The client sends a last message as it drops, and on a silent link it could wait for ever.
     fn drop(&mut self) {
         self.socket
-            .shut_down_at(Some(Moment::after(Duration::from_secs(1))));
+            .shut_down_at(Some(Moment::after(Duration::from_secs(1))))
+            .detach_all();
     }
 }
 
 impl Socket {
-    fn shut_down_at(&self, deadline: Option<Moment>) -> Option<JoinHandle<()>> {
-        let (deadline, copy) = (deadline?, Arc::clone(&self.copy));
-        Some(self.runtime.spawn(async move {
-            tokio::time::sleep(deadline.remaining()).await;
-            let _ = shutdown(copy.as_raw_fd(), Shutdown::Both);
-        }))
+    /// Dropping the result calls it off.
+    fn shut_down_at(&self, deadline: Option<Moment>) -> JoinSet<()> {
+        let mut timers = JoinSet::new();
+        if let Some(deadline) = deadline {
+            let copy = Arc::clone(&self.copy);
+            let timer = async move {
+                tokio::time::sleep(deadline.remaining()).await;
+                let _ = shutdown(copy.as_raw_fd(), Shutdown::Both);
+            };
+            timers.spawn_on(timer, &self.runtime);
+        }
+        timers
     }
 }
 
