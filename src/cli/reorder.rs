@@ -3,6 +3,7 @@
 
 use std::ffi::{OsStr, OsString};
 
+use super::rules;
 use crate::key::spec::integer;
 
 /// flock takes any start of one of these that no other has.
@@ -101,20 +102,8 @@ fn is_integer(argument: &OsStr) -> bool {
 }
 
 fn is_commandless(option: &OsStr) -> bool {
-    [
-        "--hold",
-        "-u",
-        "--unlock",
-        "--list",
-        "--check",
-        "--print-key",
-        "--history",
-        "--status",
-        "--evict",
-        "--forget",
-    ]
-    .iter()
-    .any(|mode| option == *mode)
+    let long = option.to_str().and_then(|option| option.strip_prefix("--"));
+    option == "-u" || long.is_some_and(|long| rules::is_mode(&long.replace('-', "_")))
 }
 
 /// Whether the next argument is this option's value.
