@@ -4,18 +4,22 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// Spells out control and text-direction characters.
 pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        if is_control(character) {
-            shown.extend(character.escape_default());
-        } else {
-            shown.push(character);
-        }
-    }
-    shown
+    spell_out(text, is_control, char::escape_default)
 }
 
-pub fn is_control(character: char) -> bool {
+fn spell_out<S: ToString>(text: &str, when: fn(char) -> bool, spell: fn(char) -> S) -> String {
+    let mut spelled = String::with_capacity(text.len());
+    for character in text.chars() {
+        if when(character) {
+            spelled += &spell(character).to_string();
+        } else {
+            spelled.push(character);
+        }
+    }
+    spelled
+}
+
+fn is_control(character: char) -> bool {
     character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
@@ -62,27 +66,13 @@ pub fn without_password(value: &str) -> String {
 
 /// JSON itself escapes only the control characters below space.
 pub fn escape_controls(json: &str) -> String {
-    let mut escaped = String::with_capacity(json.len());
-    for character in json.chars() {
-        if character != '\n' && is_control(character) {
-            escaped += &format!("\\u{:04x}", u32::from(character));
-        } else {
-            escaped.push(character);
-        }
-    }
-    escaped
+    let escape = |c| format!("\\u{:04x}", u32::from(c));
+    spell_out(json, |c| c != '\n' && is_control(c), escape)
 }
 
 /// Spells out every character that a database's encoding may lack.
 pub fn in_ascii(text: &str) -> String {
-    let spell = |c: char| {
-        if c.is_ascii() {
-            c.to_string()
-        } else {
-            c.escape_unicode().to_string()
-        }
-    };
-    text.chars().map(spell).collect()
+    spell_out(text, |c| !c.is_ascii(), char::escape_unicode)
 }
 
 /// A literal that means the same whatever `standard_conforming_strings` is.
