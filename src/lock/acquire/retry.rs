@@ -34,8 +34,8 @@ pub struct Retry<'a> {
     pub record_until: Option<Moment>,
     /// Whether a run of our period has been waited for, which an outage must not end.
     pub awaits_run: bool,
-    /// The kinds of failure that the user has been told of in this outage.
-    complaints: Vec<(DbErrorKind, bool)>,
+    /// What the user has been told of in this outage. `None` is that no primary answers.
+    complaints: Vec<Option<String>>,
     backoff: Duration,
     /// The last pause of a waiter that left its connection to others.
     absence: Duration,
@@ -134,8 +134,9 @@ impl<'a> Retry<'a> {
             self.backoff = BACKOFF[0];
         }
         // In a failover, the words change with each step of each host.
-        if !self.complaints.contains(&(error.kind, is_full)) {
-            self.complaints.push((error.kind, is_full));
+        let complaint = (error.kind != DbErrorKind::Unreachable).then(|| error.text.clone());
+        if !self.complaints.contains(&complaint) {
+            self.complaints.push(complaint);
             let mut text = error.text;
             if self.is_ahead(options.connect_until) {
                 text = text.replace(WAIT_FOR_IT, "");
