@@ -6,12 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use super::channel::{self, Channel};
-use super::server::locks;
 use crate::backend::session::CLEAR_NAME;
-use crate::backend::sql::AcquireMode;
 use crate::backend::transaction::Backend;
 use crate::connecting::{Answer, DbError, Endpoint};
-use crate::key::set::LockSet;
 use crate::sys;
 
 const CANCEL_PAUSE: Duration = Duration::from_millis(200);
@@ -26,7 +23,10 @@ pub struct Blocking {
 }
 
 impl Blocking {
-    pub fn start(mut backend: Backend, set: LockSet) -> io::Result<Self> {
+    pub fn start(
+        mut backend: Backend,
+        query: impl FnOnce(&mut Backend) -> Result<Answer, DbError> + Send + 'static,
+    ) -> io::Result<Self> {
         let (result, thread) = channel::pair()?;
         let blocking = Self {
             result,
@@ -35,7 +35,7 @@ impl Blocking {
         };
         sys::spawn_thread("blocked", move || {
             let timeout = backend.timeout.take();
-            let answer = locks::take(&mut backend, &set, AcquireMode::Block);
+            let answer = query(&mut backend);
             backend.timeout = timeout;
             thread.sender.send((backend, answer));
         })?;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use super::RealServer;
+use super::{RealServer, locks};
 use crate::backend::session::CLEAR_NAME;
-use crate::backend::sql::{self, BACKEND_START, LOCKS, THIS_DATABASE};
+use crate::backend::sql::{self, AcquireMode, BACKEND_START, LOCKS, THIS_DATABASE};
 use crate::backend::transaction::{Backend, Then};
 use crate::connecting::{DbError, DbErrorKind};
 use crate::key::Key;
@@ -216,7 +216,10 @@ impl Waiting for RealServer<'_> {
                     set_config('statement_timeout', '{limit}', {is_local})"
         ), Then::Keep)?;
         if let Some(backend) = self.backend.take() {
-            let blocking = Blocking::start(backend, set.clone());
+            let wanted = set.clone();
+            let blocking = Blocking::start(backend, move |backend| {
+                locks::take(backend, &wanted, AcquireMode::Block)
+            });
             let blocking = blocking.map_err(|error| {
                 DbErrorKind::Refused.because(format_args!("cannot start a thread: {error}"))
             })?;
