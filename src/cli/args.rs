@@ -38,6 +38,9 @@ PGLOCK_OPTIONS holds default options.
 The command gets PGLOCK_KEY and PGLOCK_BACKEND_PID.
 Without the record, --survive delays each start by twice DUR, and every pglock
 that uses the key must be given the same DUR.
+A period of --once-per is a span of the clock, such as the calendar day for 1d.
+In --status, a key is overdue if a period has passed with no new run. A run is
+unconfirmed if it has no end and no lock: its host has died or is reconnecting.
 
 Exit status:
   the command's, if it ran under the lock; otherwise
@@ -109,7 +112,7 @@ pub struct Args {
     /// Show who holds and who waits in this database
     #[arg(long, help_heading = COMMON)]
     pub list: bool,
-    /// Show whether each job is well (needs --init)
+    /// Show failed and overdue jobs (needs --init)
     #[arg(long, help_heading = COMMON)]
     pub status: bool,
     /// Show past runs (needs --init)
@@ -140,7 +143,7 @@ pub struct Args {
     /// Block in PostgreSQL's queue (stalls pg_repack)
     #[arg(long, help_heading = LOCKING)]
     pub server_queue: bool,
-    /// Hold the lock in one open transaction
+    /// Lock in a transaction, renewed every second
     #[arg(long, help_heading = LOCKING)]
     pub xact: bool,
 

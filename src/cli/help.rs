@@ -21,7 +21,7 @@ KEY is a number, a pair (100,42) or a name. DUR is such as 30s, 5m or 2h.
       --evict KEY        Have the pglocks that hold KEY stop and let go
       --init             Create a table of runs, which the next three need
       --once-per DUR     Run once in each DUR for this KEY; one job to a key
-      --status [KEY]     Show whether each job is well
+      --status [KEY]     Show which jobs have failed or are overdue
       --history [KEY]    Show past runs
   -d, --dbname DB        Name, URI or keywords, as for psql; -h, -p and -U,
                          PG* variables and DATABASE_URL work too
