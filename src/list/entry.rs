@@ -75,6 +75,10 @@ impl Entry {
         Identity::parse(self.activity.application.as_deref()?)
     }
 
+    pub fn has_mark(&self, mark: &str) -> bool {
+        self.identity().is_some_and(|who| who.mark == mark)
+    }
+
     /// A pglock's keepalive message.
     pub fn message(&self) -> Option<String> {
         self.identity()

@@ -15,8 +15,7 @@ pub struct Identity<'a> {
     pub host: &'a str,
     pub pid: u32,
     pub key_name: &'a str,
-    /// A pglock before 0.4 has none.
-    pub mark: Option<&'a str>,
+    pub mark: &'a str,
 }
 
 /// `pglock PROGRAM@HOST:PID NAME #MARK`, with the key's name if it can be made to fit. Every role
@@ -56,20 +55,10 @@ impl<'a> Identity<'a> {
         host.starts_with(start) && host.ends_with(end)
     }
 
-    pub fn is_of_run(&self, run_mark: &str, host: Option<&str>, pid: Option<u32>) -> bool {
-        match self.mark {
-            Some(mark) => mark == run_mark,
-            None => pid == Some(self.pid) && self.is_on(host.unwrap_or_default()),
-        }
-    }
-
     pub fn parse(application: &'a str) -> Option<Self> {
-        let rest = application.strip_prefix("pglock ")?;
-        let is_mark = |text: &str| text.len() == 6 && text.chars().all(|c| c.is_ascii_hexdigit());
-        let (rest, mark) = match rest.rsplit_once(" #") {
-            Some((rest, mark)) if is_mark(mark) => (rest, Some(mark)),
-            _ => (rest, None),
-        };
+        let (rest, end) = application.strip_prefix("pglock ")?.rsplit_once(" #")?;
+        // PgBouncer can add the client's address.
+        let mark = end.split(' ').next().filter(|mark| mark.len() == 6)?;
         let (who, key_name) = rest.split_once(' ').unwrap_or((rest, ""));
         let (program, address) = who.rsplit_once('@')?;
         let (host, pid) = address.rsplit_once(':')?;
@@ -177,7 +166,9 @@ mod tests {
             let name = application(&program, &host, pid, Some(&key), "0a1b2c");
             assert!(name.len() <= MAX_NAME && name.bytes().all(|byte| (32..127).contains(&byte)));
             let identity = Identity::parse(&name).unwrap();
-            assert_eq!(identity.pid, pid);
+            assert_eq!((identity.pid, identity.mark), (pid, "0a1b2c"));
+            let with_address = format!("{name} - 127.0.0.1:5");
+            assert_eq!(Identity::parse(&with_address).unwrap().mark, "0a1b2c");
             let query = Keepalive::new(Some(&message), std::slice::from_ref(&key), &name).unicode;
             let (read, appended) = parse_keepalive(&query).unwrap();
             assert_eq!(read, message);

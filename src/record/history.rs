@@ -14,8 +14,7 @@ use crate::connecting::{ConnectNotice, DbError, Dial, Row, STANDBY};
 use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::spec::KeySpec;
-use crate::list::entry::State;
-use crate::list::identity::Identity;
+use crate::list::entry::{Entry, State};
 use crate::list::inspect::{self, LISTING_TTL};
 
 /// The server sorts the whole record before it sends the first row.
@@ -196,7 +195,7 @@ fn read_rows(
     );
     backend.query(&declare, Then::StayOpen)?;
     // Read after the cursor's snapshot, so that a run that is missing here has ended or is cut off.
-    let holders = Holders::read(backend)?;
+    let holders = holders(backend)?;
 
     loop {
         let answer = backend.query(
@@ -204,7 +203,7 @@ fn read_rows(
             Then::Unchanged,
         )?;
         let mut runs: Vec<PastRun> = answer.rows_with("since").map(past_run).collect();
-        mark_unconfirmed(backend, &holders, &mut runs)?;
+        mark_unconfirmed(backend, holders.as_ref(), &mut runs)?;
         let is_last = runs.len() < ROWS_AT_A_TIME;
         for run in runs {
             on_run(run);
@@ -219,10 +218,19 @@ fn read_rows(
 /// somebody has waited its lease out.
 fn mark_unconfirmed(
     backend: &mut Backend,
-    holders: &Holders,
+    holders: Option<&Holders>,
     runs: &mut [PastRun],
 ) -> Result<(), DbError> {
-    let is_gone = |run: &PastRun| run.outcome == "running" && !holders.has(run);
+    let Some(holders) = holders else {
+        return Ok(());
+    };
+    let is_gone = |run: &PastRun| {
+        let may_be_its_pglock = |it: &Entry| !it.activity.is_known || it.has_mark(&run.run.mark());
+        run.outcome == "running"
+            && !holders
+                .get(&run.key)
+                .is_some_and(|all| all.iter().any(may_be_its_pglock))
+    };
     let gone: Vec<RunId> = runs
         .iter()
         .filter(|run| is_gone(run))
@@ -248,46 +256,26 @@ fn mark_unconfirmed(
     Ok(())
 }
 
-/// The application names of those who hold or reclaim each key. `None` is one that cannot be read.
-struct Holders(Option<HashMap<String, Vec<Option<String>>>>);
+/// Those who hold or reclaim each key.
+type Holders = HashMap<String, Vec<Entry>>;
 
-impl Holders {
-    fn read(backend: &mut Backend) -> Result<Self, DbError> {
-        // It cannot see the primary's locks.
-        if backend.server.is_standby {
-            return Ok(Self(Some(HashMap::new())));
-        }
-        let Some(entries) = inspect::in_this_database(backend)? else {
-            return Ok(Self(None));
-        };
-        let mut names = HashMap::<String, Vec<Option<String>>>::new();
-        for entry in entries
-            .into_iter()
-            .filter(|entry| entry.state <= State::Reclaiming)
-        {
-            let activity = entry.activity;
-            let name = activity
-                .is_known
-                .then(|| activity.application.unwrap_or_default());
-            names.entry(entry.key.to_string()).or_default().push(name);
-        }
-        Ok(Self(Some(names)))
+/// `None` if the server does not give them.
+fn holders(backend: &mut Backend) -> Result<Option<Holders>, DbError> {
+    let mut holders = Holders::new();
+    // It cannot see the primary's locks.
+    if backend.server.is_standby {
+        return Ok(Some(holders));
     }
-
-    /// Whether the run's pglock may be among them.
-    fn has(&self, run: &PastRun) -> bool {
-        let Some(names) = &self.0 else {
-            return true;
-        };
-        names
-            .get(&run.key)
-            .into_iter()
-            .flatten()
-            .any(|name| match name {
-                Some(name) => Identity::parse(name).is_some_and(|who| {
-                    who.is_of_run(&run.run.mark(), run.host.as_deref(), run.pid)
-                }),
-                None => true,
-            })
+    let Some(entries) = inspect::in_this_database(backend)? else {
+        return Ok(None);
+    };
+    for entry in entries {
+        if entry.state <= State::Reclaiming {
+            holders
+                .entry(entry.key.to_string())
+                .or_default()
+                .push(entry);
+        }
     }
+    Ok(Some(holders))
 }

@@ -37,7 +37,7 @@ impl Record {
         };
         let sql = format!(
             "{SETTINGS};
-             SELECT run, key, mode, slot, date_part('epoch', lease) AS lease, program, host, pid,
+             SELECT run, key, mode, slot, date_part('epoch', lease) AS lease, program, host,
                  {STARTED} AS since
              FROM {rows};
              {then}"
@@ -55,8 +55,6 @@ impl Record {
                 shared: row.text("mode") == Some("shared"),
                 slot: row.optional("slot"),
                 lease: Duration::from_secs_f64(lease.clamp(0.0, LONGEST_TTL.as_secs_f64())),
-                host: row.optional("host"),
-                pid: row.optional("pid"),
                 description: format!(
                     "{} on {}, started {}",
                     text("program"),
@@ -214,12 +212,11 @@ fn copy_unfinished(
     timeout: Duration,
 ) -> Result<String, DbError> {
     const NULL: &str = r"\N";
-    const COLUMNS: &str = "key, run, mode, slot, lease, program, host, pid, started";
+    const COLUMNS: &str = "key, run, mode, slot, lease, program, host, started";
     let keys: Vec<String> = keys.iter().map(Key::to_string).collect();
     // The first row gives the columns their types.
-    let mut rows = vec![
-        "(NULL, NULL, NULL, NULL, NULL::interval, NULL, NULL, NULL, NULL::timestamptz)".into(),
-    ];
+    let mut rows =
+        vec!["(NULL, NULL, NULL, NULL, NULL::interval, NULL, NULL, NULL::timestamptz)".into()];
     let on_line = |line: &str| {
         let Some(values) = line.strip_prefix("\\N\tf\t") else {
             return;

@@ -19,8 +19,6 @@ pub struct Unfinished {
     pub slot: Option<u32>,
     /// Its job is dead this long after its pglock last had the key.
     pub lease: Duration,
-    pub host: Option<String>,
-    pub pid: Option<u32>,
     /// Its program, host and start, for a message.
     pub description: String,
 }
@@ -28,9 +26,7 @@ pub struct Unfinished {
 impl Unfinished {
     /// Whether this client is the run's pglock.
     pub fn is_held_by(&self, client: &Entry) -> bool {
-        client
-            .identity()
-            .is_some_and(|who| who.is_of_run(&self.run.mark(), self.host.as_deref(), self.pid))
+        client.has_mark(&self.run.mark())
     }
 
     pub fn is_in_slot_of(&self, held: &LockSet) -> bool {
@@ -115,13 +111,6 @@ impl PastRun {
     /// Whether the command ended by itself, and not with 0.
     pub fn has_failed(&self) -> bool {
         self.outcome == "ran" && self.status.is_some_and(|status| status != 0)
-    }
-
-    /// Whether this client is the run's pglock.
-    pub fn is_held_by(&self, client: &Entry) -> bool {
-        client
-            .identity()
-            .is_some_and(|who| who.is_of_run(&self.run.mark(), self.host.as_deref(), self.pid))
     }
 }
 

@@ -42,8 +42,6 @@ impl ModelServer<'_> {
                         .filter(|slots| slots.key == key)
                         .map(|slots| slots.first),
                     lease: invocation.options.lease.until_expiry(),
-                    host: None,
-                    pid: None,
                     description: String::new(),
                 });
             }

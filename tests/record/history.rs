@@ -88,3 +88,19 @@ fn only_the_table_calls_a_failure_failed() {
             .contains(r#""outcome": "ran""#)
     );
 }
+
+#[test]
+fn a_pglock_with_no_mark_still_excludes_and_its_row_is_read() {
+    let server = Server::with_record();
+    server.sql(
+        "INSERT INTO pglock.runs (run, key, mode, lease, pid, host) \
+         VALUES (gen_random_uuid(), 1, 'exclusive', '1 h', 7, 'old')",
+    );
+    let _old =
+        server.session("SET application_name = 'pglock job@old:7'; SELECT pg_advisory_lock(1)");
+    server
+        .run("pglock -n 1 true")
+        .exits(1)
+        .says("held by pglock job@old:7");
+    assert!(server.ok("pglock --history 1").contains(" unconfirmed "));
+}

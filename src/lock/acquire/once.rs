@@ -106,7 +106,7 @@ impl Waiter<'_> {
         holder: Option<&Blocker>,
     ) -> Result<bool, DbError> {
         let options = self.options();
-        let mark = holder.and_then(|holder| holder.client.identity()?.mark);
+        let mark = holder.and_then(|holder| Some(holder.client.identity()?.mark));
         let is_no_pglock = holder.is_some() && mark.is_none();
         if !options.is_periodic() || is_no_pglock {
             return Ok(false);
@@ -153,5 +153,5 @@ fn has_key(attempt: &mut Attempt<'_>, run: &PastRun) -> Result<bool, DbError> {
         .iter()
         .flatten()
         .filter(|it| it.state <= State::Reclaiming);
-    Ok(holders.any(|holder| run.is_held_by(holder)))
+    Ok(holders.any(|holder| holder.has_mark(&run.run.mark())))
 }
