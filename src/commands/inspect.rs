@@ -3,10 +3,9 @@
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use anyhow::Context;
 use nix::unistd::Pid;
 
-use super::print::print;
+use super::print::{finish_printing, print};
 use super::run;
 use super::status::{self, Fatal};
 use crate::cli::ConnectionOptions;
@@ -47,11 +46,7 @@ pub fn list(
     let (shown, elsewhere): (Vec<Entry>, Vec<Entry>) = entries
         .into_iter()
         .partition(|entry| all || entry.database.as_ref() == Some(&database));
-    let status = if json {
-        print(output::json(&shown).context("cannot write JSON")?)
-    } else {
-        print(output::table(&shown, all))
-    }?;
+    let status = finish_printing(output::printout(&shown, json, all).print())?;
     if shown.is_empty() && !json {
         let what = key.as_ref().map_or("no advisory locks".into(), |key| {
             format!("nobody holds {key}")

@@ -13,11 +13,11 @@ use crate::lease::LONGEST_TTL;
 use crate::record::forget::{self, Forgotten};
 use crate::record::history::{self, Selection};
 use crate::record::init::{self, Setup};
-use crate::record::output::{Printed, Printout};
 use crate::record::row::PastRun;
 use crate::record::status::KeyStatus;
 use crate::report;
 use crate::sys::SingleThreaded;
+use crate::table::Printout;
 
 const ROWS_IN_TABLE: u32 = 20;
 
@@ -91,9 +91,11 @@ pub fn history(
 ) -> Result<ExitStatus, Fatal> {
     let limit = (!json).then_some(ROWS_IN_TABLE);
     let (runs, location) = ask(connection, single_threaded, |dial| {
-        let mut runs = Printout::new();
+        let mut runs = Printout::new(PastRun::HEADINGS, json);
         let selection = Selection::History { limit };
-        let location = history::read(dial, key.clone(), selection, &mut |run| runs.add(&run))?;
+        let location = history::read(dial, key.clone(), selection, &mut |run| {
+            runs.add(&run, &run.cells())
+        })?;
         Ok((runs, location))
     })?;
     print(runs, key.as_ref(), json, &location)
@@ -108,17 +110,18 @@ pub fn health(
     single_threaded: SingleThreaded,
 ) -> Result<ExitStatus, Fatal> {
     let (statuses, is_healthy, location) = ask(connection, single_threaded, |dial| {
-        let (mut statuses, mut is_healthy) = (Printout::new(), false);
+        let (mut statuses, mut is_healthy) = (Printout::new(KeyStatus::HEADINGS, json), false);
         let mut judge = |runs: &[PastRun]| {
             if let Some(status) = KeyStatus::of(runs, max_age) {
                 is_healthy = status.is_healthy();
-                statuses.add(&status);
+                statuses.add(&status, &status.cells());
             }
         };
         let mut of_one_key: Vec<PastRun> = Vec::new();
         let location = history::read(dial, key.clone(), Selection::Status, &mut |run| {
             if of_one_key.last().is_some_and(|last| last.key != run.key) {
-                judge(&std::mem::take(&mut of_one_key));
+                judge(&of_one_key);
+                of_one_key.clear();
             }
             of_one_key.push(run);
         })?;
@@ -134,7 +137,7 @@ pub fn health(
 }
 
 fn print(
-    printout: Printout<impl Printed>,
+    printout: Printout,
     key: Option<&KeySpec>,
     json: bool,
     location: &str,
@@ -143,5 +146,5 @@ fn print(
         let of_key = key.map(|key| format!(" of {key}")).unwrap_or_default();
         report::warn(format_args!("no run{of_key} is recorded in {location}"));
     }
-    finish_printing(printout.print(json))
+    finish_printing(printout.print())
 }

@@ -1,12 +1,13 @@
 //! What `--list` prints: a table for people, JSON for programs.
 
+use std::borrow::Cow;
+
 use serde::Serialize;
 
 use super::entry::{Entry, State};
 use crate::duration::brief;
 use crate::key::derived::LockMode;
-use crate::table::Table;
-use crate::text::escape_controls;
+use crate::table::Printout;
 
 const HEADINGS: [&str; 11] = [
     "DATABASE", "KEY", "MODE", "STATE", "HOST", "PROGRAM", "PID", "USER", "BACKEND", "AGE",
@@ -88,49 +89,31 @@ fn records(entries: &[Entry]) -> impl Iterator<Item = Fields<'_>> {
         })
 }
 
-pub fn json(entries: &[Entry]) -> serde_json::Result<String> {
-    let records: Vec<Fields<'_>> = records(entries).collect();
-    Ok(escape_controls(&serde_json::to_string_pretty(&records)?) + "\n")
-}
-
-pub fn table(entries: &[Entry], with_database: bool) -> String {
+pub fn printout(entries: &[Entry], as_json: bool, with_database: bool) -> Printout {
     let first = usize::from(!with_database);
-    let headings = &HEADINGS[first..];
-    let rows = records(entries).zip(entries).map(|(record, entry)| {
+    let mut printout = Printout::new(&HEADINGS[first..], as_json);
+    for (record, entry) in records(entries).zip(entries) {
         let query = record
             .query
             .map(|query| query.split_whitespace().collect::<Vec<_>>().join(" "));
         let wait = record
             .waits_for
             .map(|run| format!("job not started; waits for {run}"));
+        let slot = record.slot.map(|slot| format!("slot {slot}"));
         let cells = [
-            record.database.map(str::to_owned),
-            Some(record.name.map_or(record.key, str::to_owned)),
-            Some(
-                record
-                    .slot
-                    .map_or(record.mode.into(), |slot| format!("slot {slot}")),
-            ),
+            record.database.map(Cow::from),
+            Some(record.name.unwrap_or(&record.key).into()),
+            Some(slot.as_deref().unwrap_or(record.mode).into()),
             Some(record.waits_for.map_or(record.state, |_| "starting").into()),
-            record.host.map(str::to_owned),
-            record.program.map(str::to_owned),
-            record.pid.map(|pid| pid.to_string()),
-            record.user.map(str::to_owned),
-            record.backend_pid.map(|pid| pid.to_string()),
-            entry.age().map(brief),
-            wait.or(record.message).or(query),
+            record.host.map(Cow::from),
+            record.program.map(Cow::from),
+            record.pid.map(|pid| pid.to_string().into()),
+            record.user.map(Cow::from),
+            record.backend_pid.map(|pid| pid.to_string().into()),
+            entry.age().map(|age| brief(age).into()),
+            wait.or(entry.message()).or(query).map(Cow::from),
         ];
-        cells.into_iter().skip(first).collect()
-    });
-    let rows: Vec<Vec<Option<String>>> = rows.collect();
-    let mut table = Table::new(headings);
-    for row in &rows {
-        table.measure(row.clone());
+        printout.add(&record, &cells[first..]);
     }
-    table.fit_terminal();
-    let mut text = table.heading_line();
-    for row in rows {
-        text += &table.line(row);
-    }
-    text
+    printout
 }

@@ -1,114 +1,41 @@
-//! What `--history` and `--status` print. There can be millions of lines, and stdout can block, so
-//! they wait in a file.
+//! The columns of `--history` and `--status`.
 
-use std::io::{self, BufRead, BufReader, BufWriter, Seek, Write};
-use std::marker::PhantomData;
+use std::borrow::Cow;
 use std::time::Duration;
-
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use tempfile::SpooledTempFile;
 
 use super::row::PastRun;
 use super::status::KeyStatus;
 use crate::duration::brief;
-use crate::table::Table;
-use crate::text::escape_controls;
+use crate::table::Cell;
 
-/// Less than this stays in memory.
-const SPOOL_BYTES: usize = 8 << 20;
-
-/// A line of a table, or an object in an array of JSON.
-pub trait Printed: Serialize + DeserializeOwned {
-    const HEADINGS: &[&str];
-    fn cells(&self) -> Vec<Option<String>>;
-}
-
-pub struct Printout<T> {
-    /// A line of JSON for each item.
-    spool: io::Result<BufWriter<SpooledTempFile>>,
-    table: Table,
-    pub is_empty: bool,
-    items: PhantomData<T>,
-}
-
-impl<T: Printed> Printout<T> {
-    pub fn new() -> Self {
-        let spool = Ok(BufWriter::new(SpooledTempFile::new(SPOOL_BYTES)));
-        Self {
-            spool,
-            table: Table::new(T::HEADINGS),
-            is_empty: true,
-            items: PhantomData,
-        }
-    }
-
-    pub fn add(&mut self, item: &T) {
-        self.is_empty = false;
-        self.table.measure(item.cells());
-        if let Ok(spool) = &mut self.spool {
-            let written = serde_json::to_writer(&mut *spool, item).map_err(io::Error::from);
-            if let Err(error) = written.and_then(|()| spool.write_all(b"\n")) {
-                self.spool = Err(io::Error::other(format!("temporary file: {error}")));
-            }
-        }
-    }
-
-    pub fn print(mut self, as_json: bool) -> io::Result<()> {
-        let mut spool = self.spool?.into_inner()?;
-        spool.rewind()?;
-        let mut out = BufWriter::new(io::stdout().lock());
-        self.table.fit_terminal();
-        if as_json {
-            write!(out, "[")?;
-        } else {
-            write!(out, "{}", self.table.heading_line())?;
-        }
-        for (index, line) in BufReader::new(spool).lines().enumerate() {
-            let item: T = serde_json::from_str(&line?)?;
-            if as_json {
-                let object = escape_controls(&serde_json::to_string_pretty(&item)?);
-                let separator = if index == 0 { "" } else { "," };
-                write!(out, "{separator}\n  {}", object.replace('\n', "\n  "))?;
-            } else {
-                write!(out, "{}", self.table.line(item.cells()))?;
-            }
-        }
-        if as_json {
-            writeln!(out, "{}]", if self.is_empty { "" } else { "\n" })?;
-        }
-        out.flush()
-    }
-}
-
-impl Printed for PastRun {
-    const HEADINGS: &[&str] = &[
+impl PastRun {
+    pub const HEADINGS: &[&str] = &[
         "KEY", "STARTED", "RAN", "OUTCOME", "STATUS", "ONCE", "HOST", "PROGRAM",
     ];
 
-    fn cells(&self) -> Vec<Option<String>> {
+    pub fn cells(&self) -> [Cell<'_>; 8] {
         let outcome = if self.has_failed() {
             "failed"
         } else {
             &self.outcome
         };
-        vec![
-            self.name.clone().or(Some(self.key.clone())),
+        [
+            Some(self.name.as_ref().unwrap_or(&self.key).into()),
             start(self),
             self.ran_seconds
                 .and_then(|it| Duration::try_from_secs_f64(it).ok())
-                .map(brief),
-            Some(outcome.to_owned()),
-            self.status.map(|status| status.to_string()),
-            self.once.clone(),
-            self.host.clone(),
-            self.program.clone(),
+                .map(|ran| brief(ran).into()),
+            Some(outcome.into()),
+            self.status.map(|status| status.to_string().into()),
+            self.once.as_ref().map(Cow::from),
+            self.host.as_ref().map(Cow::from),
+            self.program.as_ref().map(Cow::from),
         ]
     }
 }
 
-impl Printed for KeyStatus {
-    const HEADINGS: &[&str] = &[
+impl KeyStatus<'_> {
+    pub const HEADINGS: &'static [&'static str] = &[
         "KEY",
         "STATE",
         "LAST_RUN",
@@ -118,22 +45,21 @@ impl Printed for KeyStatus {
         "FAILED_RUN",
     ];
 
-    fn cells(&self) -> Vec<Option<String>> {
-        vec![
-            self.name.clone().or(Some(self.key.clone())),
-            Some(self.state.clone()),
-            start(&self.last_run),
-            self.last_run.host.clone(),
-            self.last_run.status.map(|status| status.to_string()),
-            self.last_success.as_ref().and_then(start),
-            self.failed_run.as_ref().and_then(start),
+    pub fn cells(&self) -> [Cell<'_>; 7] {
+        [
+            Some(self.name.unwrap_or(self.key).into()),
+            Some(self.state.into()),
+            start(self.last_run),
+            self.last_run.host.as_ref().map(Cow::from),
+            self.last_run.status.map(|status| status.to_string().into()),
+            self.last_success.and_then(start),
+            self.failed_run.and_then(start),
         ]
     }
 }
 
 /// To the second.
-fn start(run: &PastRun) -> Option<String> {
-    run.started
-        .split_once('.')
-        .map(|(seconds, _)| format!("{seconds}Z"))
+fn start(run: &PastRun) -> Cell<'_> {
+    let (seconds, _) = run.started.split_once('.')?;
+    Some([seconds, "Z"].concat().into())
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::invocation::RunId;
 use crate::key::Key;
@@ -73,7 +73,7 @@ pub struct Ending {
 }
 
 /// A row, as `--history` and `--once` read it. The fields are documented, and scripts rely on them.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct PastRun {
     #[serde(skip)]
     pub run: RunId,

@@ -2,27 +2,27 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::period::Period;
 use super::row::PastRun;
 
 /// The fields are documented, and scripts rely on them.
-#[derive(Serialize, Deserialize)]
-pub struct KeyStatus {
-    pub key: String,
-    pub name: Option<String>,
-    pub state: String,
-    pub last_run: PastRun,
-    pub last_success: Option<PastRun>,
+#[derive(Serialize)]
+pub struct KeyStatus<'a> {
+    pub key: &'a str,
+    pub name: Option<&'a str>,
+    pub state: &'a str,
+    pub last_run: &'a PastRun,
+    pub last_success: Option<&'a PastRun>,
     /// The run for which the state is `failed`.
-    pub failed_run: Option<PastRun>,
+    pub failed_run: Option<&'a PastRun>,
 }
 
-impl KeyStatus {
+impl<'a> KeyStatus<'a> {
     /// `runs` are of one key, the newest first. Each length of period has the last run of its newest
     /// period, and the runs with no period have the last of each mode. Each also has its last success.
-    pub fn of(runs: &[PastRun], max_age: Option<Duration>) -> Option<Self> {
+    pub fn of(runs: &'a [PastRun], max_age: Option<Duration>) -> Option<Self> {
         // A rerun of an old period says nothing of the schedule.
         let is_of_old_period = |run: &PastRun| {
             let length = period_of(run);
@@ -61,20 +61,19 @@ impl KeyStatus {
         };
         let has_periods = runs.iter().any(|run| run.has_period);
         Some(Self {
-            key: last_run.key.clone(),
-            name: runs.iter().find_map(|run| run.name.clone()),
-            state: state.to_owned(),
-            last_run: last_run.clone(),
+            key: &last_run.key,
+            name: runs.iter().find_map(|run| run.name.as_deref()),
+            state,
+            last_run,
             last_success: runs
                 .iter()
-                .find(|run| run.has_succeeded() && run.has_period == has_periods)
-                .cloned(),
-            failed_run: failed_run.filter(|_| state == "failed").cloned(),
+                .find(|run| run.has_succeeded() && run.has_period == has_periods),
+            failed_run: failed_run.filter(|_| state == "failed"),
         })
     }
 
     pub fn is_healthy(&self) -> bool {
-        ["ok", "running"].contains(&self.state.as_str())
+        ["ok", "running"].contains(&self.state)
     }
 }
 
