@@ -21,12 +21,17 @@ use crate::list::inspect::{self, LISTING_TTL};
 const HISTORY_TIMEOUT: Duration = Duration::from_secs(600);
 const ROWS_AT_A_TIME: usize = 2000;
 
-/// `rows` is what follows `FROM`.
-fn select(rows: &str, more_columns: &str) -> String {
+/// Those that are stored, and that a [`PastRun`] is made of.
+const COLUMNS: &str = "run, key, name, once, mode, slot, host, pid, program, role, status, started, ended, outcome, waited_out";
+const HAS_SUCCEEDED: &str = "outcome = 'ran' AND status = 0";
+
+/// `rows` is what follows `FROM`, and `period_started` is an expression on them.
+fn select(rows: &str, period_started: &str) -> String {
     format!(
         "SELECT run, key, name, once, mode, slot, host, pid, program, role, status, {STARTED} AS since,
              date_part('epoch', ended) - date_part('epoch', started) AS ran,
-             date_part('epoch', now()) - date_part('epoch', started) AS age,{more_columns}
+             date_part('epoch', now()) - date_part('epoch', started) AS age,
+             date_part('epoch', now()) - date_part('epoch', {period_started}::timestamptz) AS period_age,
              CASE WHEN ended IS NOT NULL THEN outcome
                   WHEN waited_out THEN 'lost'
                   ELSE 'running' END AS outcome
@@ -39,14 +44,11 @@ fn past_run(row: &Row) -> PastRun {
     let ran = row
         .optional("ran")
         .filter(|seconds: &f64| seconds.is_finite());
-    let age = |column| {
-        Duration::try_from_secs_f64(row.optional(column).unwrap_or_default()).unwrap_or_default()
-    };
+    let age = |column| Some(Duration::try_from_secs_f64(row.optional(column)?).unwrap_or_default());
     PastRun {
         run: row.optional("run").unwrap_or_default(),
-        age: age("age"),
+        age: age("age").unwrap_or_default(),
         period_age: age("period_age"),
-        has_period: row.is_true("has_period"),
         key: row.optional("key").unwrap_or_default(),
         name: row.optional("name"),
         once: row.optional("once"),
@@ -75,7 +77,7 @@ impl Record {
         self.check_trust()?;
         let id = encoded_literal(id, &backend.server);
         let rows = format!("pglock.runs WHERE key = '{key}' AND once = {id} ORDER BY started DESC");
-        let answer = backend.guarded(&format!("{SETTINGS}; {}", select(&rows, "")), timeout)?;
+        let answer = backend.guarded(&format!("{SETTINGS}; {}", select(&rows, "NULL")), timeout)?;
         Ok(answer.rows_with("since").map(past_run).collect())
     }
 }
@@ -97,25 +99,18 @@ impl Selection {
         }
     }
 
-    fn more_columns(self) -> &'static str {
-        match self {
-            Self::History { .. } => "",
-            Self::Status => {
-                "period IS NOT NULL AS has_period, date_part('epoch', now()) - date_part('epoch', period_started) AS period_age,"
-            }
-        }
-    }
-
-    /// What follows `FROM`. A key's rows come together, the newest first.
-    fn rows(self, only: Option<Key>) -> String {
-        let mut runs = format!("pglock.runs WHERE tag IS DISTINCT FROM '{REMAINING_WAIT}'");
-        if let Some(key) = only {
-            runs += &format!(" AND key = '{key}'");
-        }
+    /// A key's rows come together, the newest first.
+    fn query(self, only: Option<Key>) -> String {
+        let of_key = only.map_or("true".into(), |key| format!("key = '{key}'"));
+        let mut runs =
+            format!("pglock.runs WHERE {of_key} AND tag IS DISTINCT FROM '{REMAINING_WAIT}'");
         let (kind, period) = match (self, only) {
             (Self::History { limit }, Some(_)) => {
                 let limit = limit.map_or("ALL".into(), |limit| limit.to_string());
-                return format!("{runs} ORDER BY started DESC LIMIT {limit}");
+                return select(
+                    &format!("{runs} ORDER BY started DESC LIMIT {limit}"),
+                    "NULL",
+                );
             }
             (Self::History { .. }, None) => ("''::text", "NULL::text".to_owned()),
             (Self::Status, _) => {
@@ -130,17 +125,31 @@ impl Selection {
                 ("COALESCE(split_part(period, '/', 2), mode)", period)
             }
         };
-        // Each kind of run under a key has its own last run and last success.
-        format!(
-            "(SELECT *,
-                  max(name) OVER (PARTITION BY key) AS key_name,
-                  row_number() OVER (of_kind ORDER BY period DESC, started DESC) AS place,
-                  min(started) OVER (of_kind ORDER BY period DESC RANGE CURRENT ROW) AS period_started,
-                  max(started) FILTER (WHERE outcome = 'ran' AND status = 0) OVER of_kind AS succeeded
-              FROM (SELECT *, {period} COLLATE \"C\" AS period FROM {runs}) runs
-              WINDOW of_kind AS (PARTITION BY key, {kind})) runs
-             WHERE place = 1 OR outcome = 'ran' AND status = 0 AND started = succeeded
+        let runs = format!("SELECT {COLUMNS}, {period} COLLATE \"C\" AS period FROM {runs}");
+        let has_several = "EXISTS (SELECT FROM several WHERE several.key = runs.key)";
+        // Each kind of run under a key has its own last run and last success. A window costs much
+        // for each key, so the keys with one run go past them.
+        let rows = format!(
+            "(WITH several AS (SELECT key FROM pglock.runs WHERE {of_key} GROUP BY key HAVING count(*) > 1)
+              SELECT *, name AS key_name, started AS period_started FROM ({runs} AND NOT {has_several}) runs
+              UNION ALL
+              SELECT {COLUMNS}, period, key_name, period_started
+              FROM (SELECT *,
+                        max(name) OVER (PARTITION BY key) AS key_name,
+                        row_number() OVER newest_first AS place,
+                        max(started) FILTER (WHERE {HAS_SUCCEEDED}) OVER newest_first AS succeeded,
+                        min(started) OVER (of_kind ORDER BY period DESC RANGE CURRENT ROW) AS period_started
+                    FROM ({runs} AND {has_several}) runs
+                    WINDOW of_kind AS (PARTITION BY key, {kind}),
+                        newest_first AS (of_kind ORDER BY period DESC, started DESC
+                            ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING)) runs
+              WHERE place = 1 OR {HAS_SUCCEEDED} AND started = succeeded
+              ORDER BY key_name, key, started DESC) runs
              ORDER BY key_name, key, started DESC"
+        );
+        select(
+            &rows,
+            "CASE WHEN period IS NOT NULL THEN period_started END",
         )
     }
 }
@@ -188,10 +197,12 @@ fn read_rows(
         selection.option(),
         backend,
     )?;
+    // With stale statistics, the planner could compare each key with every other.
     let declare = format!(
         "SET LOCAL row_security = off; SET LOCAL lock_timeout = '30s';
+         SET LOCAL enable_nestloop = off; SET LOCAL cursor_tuple_fraction = 1;
          DECLARE history NO SCROLL CURSOR FOR {}; {KEEP}",
-        select(&selection.rows(only), selection.more_columns())
+        selection.query(only)
     );
     backend.query(&declare, Then::StayOpen)?;
     // Read after the cursor's snapshot, so that a run that is missing here has ended or is cut off.

@@ -77,15 +77,12 @@ pub struct Ending {
 pub struct PastRun {
     #[serde(skip)]
     pub run: RunId,
-    /// For `--status`: how long ago its period's first run started, by the server's clock.
-    #[serde(skip)]
-    pub period_age: Duration,
-    /// The same for the run itself.
+    /// How long ago it started, by the server's clock.
     #[serde(skip)]
     pub age: Duration,
-    /// For `--status`: whether its ID counts as a period.
+    /// For `--status`, if its ID counts as a period: the same for that period's first run.
     #[serde(skip)]
-    pub has_period: bool,
+    pub period_age: Option<Duration>,
     pub key: String,
     pub name: Option<String>,
     pub once: Option<String>,
@@ -104,6 +101,10 @@ pub struct PastRun {
 }
 
 impl PastRun {
+    pub fn has_period(&self) -> bool {
+        self.period_age.is_some()
+    }
+
     pub fn has_succeeded(&self) -> bool {
         self.outcome == "ran" && self.status == Some(0)
     }

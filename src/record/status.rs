@@ -25,17 +25,16 @@ impl<'a> KeyStatus<'a> {
     pub fn of(runs: &'a [PastRun], max_age: Option<Duration>) -> Option<Self> {
         // A rerun of an old period says nothing of the schedule.
         let is_of_old_period = |run: &PastRun| {
-            let length = period_of(run);
-            length.is_some()
-                && runs
-                    .iter()
-                    .any(|it| period_of(it) == length && it.once > run.once)
+            let is_of_same_length =
+                |it| period_of(run).is_some() && period_of(it) == period_of(run);
+            runs.iter()
+                .any(|it| it.once > run.once && is_of_same_length(it))
         };
         let current: Vec<&PastRun> = runs.iter().filter(|run| !is_of_old_period(run)).collect();
         let last_run = *current.first()?;
         // `None` for a run with no period.
         let is_late = |run: &PastRun| {
-            Some(run.period_age > max_age.unwrap_or(period_of(run)?.overdue_after()))
+            Some(run.period_age? > max_age.unwrap_or(period_of(run)?.overdue_after()))
         };
         let is_overdue = match max_age {
             Some(max_age) => runs[0].age > max_age,
@@ -59,7 +58,7 @@ impl<'a> KeyStatus<'a> {
             "ok" | "running" if failed_run.is_some() => "failed",
             state => state,
         };
-        let has_periods = runs.iter().any(|run| run.has_period);
+        let has_periods = runs.iter().any(|run| run.has_period());
         Some(Self {
             key: &last_run.key,
             name: runs.iter().find_map(|run| run.name.as_deref()),
@@ -67,7 +66,7 @@ impl<'a> KeyStatus<'a> {
             last_run,
             last_success: runs
                 .iter()
-                .find(|run| run.has_succeeded() && run.has_period == has_periods),
+                .find(|run| run.has_succeeded() && run.has_period() == has_periods),
             failed_run: failed_run.filter(|_| state == "failed"),
         })
     }
@@ -86,5 +85,5 @@ fn state_of(run: &PastRun) -> &str {
 }
 
 fn period_of(run: &PastRun) -> Option<Period> {
-    Period::of_id(run.once.as_deref().filter(|_| run.has_period)?)
+    Period::of_id(run.once.as_deref().filter(|_| run.has_period())?)
 }
