@@ -3,9 +3,8 @@
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use super::inspect::ask;
+use super::access::Access;
 use super::status::{self, Fatal};
-use crate::cli::ConnectionOptions;
 use crate::duration::brief;
 use crate::key::spec::KeySpec;
 use crate::list::entry::Entry;
@@ -14,18 +13,12 @@ use crate::lock::evict::{Eviction, Obstacle};
 use crate::record::others::mark_waited_out;
 use crate::record::row::Unfinished;
 use crate::report::{self, holders};
-use crate::sys::SingleThreaded;
 use crate::time::Moment;
 
 /// Twice the default ttl, within which even a holder that is cut off loses the key.
 const DEFAULT_WAIT: Duration = Duration::from_secs(120);
 
-pub fn run(
-    key: &KeySpec,
-    wait: Option<Duration>,
-    connection: &ConnectionOptions,
-    single_threaded: SingleThreaded,
-) -> Result<ExitStatus, Fatal> {
+pub fn run(key: &KeySpec, wait: Option<Duration>, access: Access) -> Result<ExitStatus, Fatal> {
     let until = Moment::after(wait.unwrap_or(DEFAULT_WAIT));
     let on_unreached = |run: &Unfinished| {
         report::warn(format_args!(
@@ -45,9 +38,7 @@ pub fn run(
         remaining,
         unreached,
         record_error,
-    } = ask(connection, single_threaded, |dial| {
-        lock::evict::evict(dial, key.clone(), until, on_unreached)
-    })?;
+    } = access.ask(|dial| lock::evict::evict(dial, key.clone(), until, on_unreached))?;
     if let Some(why) = record_error {
         report::warn(format_args!(
             "cannot read the record, and so may miss a holder that is reconnecting: {why}"

@@ -1,16 +1,14 @@
 //! The modes that take no lock: `--list`, `--check` and `--print-key`.
 
 use std::process::ExitStatus;
-use std::time::Duration;
 
 use nix::unistd::Pid;
 
+use super::access::Access;
 use super::print::{finish_printing, print};
 use super::run;
 use super::status::{self, Fatal};
-use crate::cli::ConnectionOptions;
-use crate::connecting::{DbError, Dial, Settings};
-use crate::invocation::RunId;
+use crate::connecting::Dial;
 use crate::key::spec::KeySpec;
 use crate::list::entry::{Entry, State};
 use crate::list::inspect::{self, Listing};
@@ -23,22 +21,19 @@ use crate::outcome::Outcome;
 use crate::record::others;
 use crate::report::subject::Subject;
 use crate::report::{self, messages};
-use crate::sys::SingleThreaded;
-use crate::time::Moment;
 
 pub fn list(
     key: Option<KeySpec>,
     json: bool,
     all: bool,
-    connection: &ConnectionOptions,
-    single_threaded: SingleThreaded,
+    access: Access,
 ) -> Result<ExitStatus, Fatal> {
     let Listing {
         database,
         location,
         entries,
         ..
-    } = ask(connection, single_threaded, |dial| {
+    } = access.ask(|dial| {
         let mut listing = inspect::list(dial, key.clone())?;
         others::note_waits(&mut listing)?;
         Ok(listing)
@@ -68,37 +63,19 @@ pub fn list(
     Ok(status)
 }
 
-pub fn print_key(
-    spec: KeySpec,
-    connection: &ConnectionOptions,
-    single_threaded: SingleThreaded,
-) -> Result<ExitStatus, Fatal> {
+pub fn print_key(spec: KeySpec, access: Access) -> Result<ExitStatus, Fatal> {
     let key = match spec.known() {
         Some(key) => key,
-        None => ask(connection, single_threaded, |dial| {
-            inspect::resolve(dial, spec.clone())
-        })?,
+        None => access.ask(|dial| inspect::resolve(dial, spec.clone()))?,
     };
     print(format!("{key}\n"))
 }
 
-pub fn check(
-    options: LockOptions,
-    connection: &ConnectionOptions,
-    single_threaded: SingleThreaded,
-) -> Result<ExitStatus, Fatal> {
-    let settings = connect_settings(connection, single_threaded)?;
+pub fn check(options: LockOptions, access: Access) -> Result<ExitStatus, Fatal> {
+    let settings = access.settings()?;
     let invocation = run::invocation(options, &settings, "pglock", Pid::this())?;
-    match retrying(connection, || {
-        lock::check::check(
-            &invocation,
-            Dial::new(
-                &settings,
-                &invocation.application,
-                &messages::show_connecting,
-            ),
-        )
-    })? {
+    let check = |dial: Dial<'_>| lock::check::check(&invocation, dial);
+    match access.ask_as(&settings, &invocation.application, check)? {
         Availability::Free => Ok(status::code(0)),
         Availability::Busy { location, blocker } => {
             let subject = Subject::new(&invocation.options);
@@ -111,48 +88,6 @@ pub fn check(
                 },
             );
             Ok(status::of(Outcome::Busy, invocation.options.busy_status))
-        }
-    }
-}
-
-fn connect_settings(
-    connection: &ConnectionOptions,
-    single_threaded: SingleThreaded,
-) -> Result<Settings, Fatal> {
-    let settings = super::settings::read(connection, &single_threaded)?;
-    single_threaded.allow_threads();
-    Ok(settings)
-}
-
-pub fn ask<T>(
-    connection: &ConnectionOptions,
-    single_threaded: SingleThreaded,
-    question: impl Fn(Dial<'_>) -> Result<T, DbError>,
-) -> Result<T, Fatal> {
-    let settings = connect_settings(connection, single_threaded)?;
-    let run = RunId(super::settings::random()?);
-    let application = run::application("pglock", Pid::this(), None, run);
-    Ok(retrying(connection, || {
-        question(Dial::new(
-            &settings,
-            &application,
-            &messages::show_connecting,
-        ))
-    })?)
-}
-
-/// `--connect-wait`.
-fn retrying<T>(
-    connection: &ConnectionOptions,
-    attempt: impl Fn() -> Result<T, DbError>,
-) -> Result<T, DbError> {
-    let until = Moment::after(connection.connect_wait.unwrap_or_default());
-    loop {
-        match attempt() {
-            Err(error) if error.kind.is_transient() && !until.has_passed() => {
-                std::thread::sleep(until.remaining().min(Duration::from_millis(250)));
-            }
-            result => return result,
         }
     }
 }

@@ -2,12 +2,12 @@
 //!
 //! Start at `dispatch` below, and go on to `run`.
 
+mod access;
 mod evict;
 mod inspect;
 mod print;
 mod record;
 mod run;
-mod settings;
 mod status;
 mod unlock;
 
@@ -18,6 +18,7 @@ use crate::cli::{self, Config, Mode};
 use crate::record::init::SCHEMA;
 use crate::report;
 use crate::sys::SingleThreaded;
+use access::Access;
 use print::{finish_printing, print};
 use status::Fatal;
 
@@ -58,23 +59,23 @@ fn dispatch(config: Config, single_threaded: SingleThreaded) -> Result<ExitStatu
         verbosity,
     } = config;
     report::set_verbosity(verbosity);
+    let access = Access {
+        connection,
+        single_threaded,
+    };
 
     match mode {
-        Mode::Run(options) => run::run(*options, &connection, single_threaded),
-        Mode::Check(options) => inspect::check(*options, &connection, single_threaded),
-        Mode::Unlock { key, pid } => unlock::run(&key, pid, &connection),
-        Mode::List { key, json, all } => {
-            inspect::list(key, json, all, &connection, single_threaded)
-        }
-        Mode::History { key, json } => record::history(key, json, &connection, single_threaded),
-        Mode::Status { key, max_age, json } => {
-            record::health(key, max_age, json, &connection, single_threaded)
-        }
-        Mode::Evict { key, wait } => evict::run(&key, wait, &connection, single_threaded),
-        Mode::Forget(key) => record::forget(&key, &connection, single_threaded),
-        Mode::Init => record::init(&connection, single_threaded),
+        Mode::Run(options) => run::run(*options, access),
+        Mode::Check(options) => inspect::check(*options, access),
+        Mode::Unlock { key, pid } => unlock::run(&key, pid, &access.connection),
+        Mode::List { key, json, all } => inspect::list(key, json, all, access),
+        Mode::History { key, json } => record::history(key, json, access),
+        Mode::Status { key, max_age, json } => record::health(key, max_age, json, access),
+        Mode::Evict { key, wait } => evict::run(&key, wait, access),
+        Mode::Forget(key) => record::forget(&key, access),
+        Mode::Init => record::init(access),
         Mode::PrintSchema => print(SCHEMA),
-        Mode::PrintKey(key) => inspect::print_key(key, &connection, single_threaded),
+        Mode::PrintKey(key) => inspect::print_key(key, access),
         Mode::Print(text) => print(text),
         Mode::Help(help) => finish_printing(report::help(&help)),
     }

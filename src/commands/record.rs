@@ -3,10 +3,9 @@
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use super::inspect::ask;
+use super::access::Access;
 use super::print::finish_printing;
 use super::status::{self, Fatal};
-use crate::cli::ConnectionOptions;
 use crate::duration::brief;
 use crate::key::spec::KeySpec;
 use crate::lease::LONGEST_TTL;
@@ -16,22 +15,18 @@ use crate::record::init::{self, Setup};
 use crate::record::row::PastRun;
 use crate::record::status::KeyStatus;
 use crate::report;
-use crate::sys::SingleThreaded;
 use crate::table::Printout;
 
 const ROWS_IN_TABLE: u32 = 20;
 
-pub fn init(
-    connection: &ConnectionOptions,
-    single_threaded: SingleThreaded,
-) -> Result<ExitStatus, Fatal> {
+pub fn init(access: Access) -> Result<ExitStatus, Fatal> {
     let Setup {
         location,
         old_owner,
         owner,
         is_superusers,
         age,
-    } = ask(connection, single_threaded, init::init)?;
+    } = access.ask(init::init)?;
     let what = match old_owner {
         None => format!(
             "created the record in {location}: the schema pglock, with the table pglock.runs, \
@@ -60,18 +55,12 @@ pub fn init(
     Ok(status::code(0))
 }
 
-pub fn forget(
-    key: &KeySpec,
-    connection: &ConnectionOptions,
-    single_threaded: SingleThreaded,
-) -> Result<ExitStatus, Fatal> {
+pub fn forget(key: &KeySpec, access: Access) -> Result<ExitStatus, Fatal> {
     let Forgotten {
         location,
         deleted,
         kept,
-    } = ask(connection, single_threaded, |dial| {
-        forget::forget(dial, key.clone())
-    })?;
+    } = access.ask(|dial| forget::forget(dial, key.clone()))?;
     let why = if kept > 0 {
         ": those have no end, an ID of --once, or a period that is not yet overdue"
     } else {
@@ -83,14 +72,9 @@ pub fn forget(
     Ok(status::code(0))
 }
 
-pub fn history(
-    key: Option<KeySpec>,
-    json: bool,
-    connection: &ConnectionOptions,
-    single_threaded: SingleThreaded,
-) -> Result<ExitStatus, Fatal> {
+pub fn history(key: Option<KeySpec>, json: bool, access: Access) -> Result<ExitStatus, Fatal> {
     let limit = (!json).then_some(ROWS_IN_TABLE);
-    let (runs, location) = ask(connection, single_threaded, |dial| {
+    let (runs, location) = access.ask(|dial| {
         let mut runs = Printout::new(PastRun::HEADINGS, json);
         let selection = Selection::History { limit };
         let location = history::read(dial, key.clone(), selection, &mut |run| {
@@ -106,10 +90,9 @@ pub fn health(
     key: Option<KeySpec>,
     max_age: Option<Duration>,
     json: bool,
-    connection: &ConnectionOptions,
-    single_threaded: SingleThreaded,
+    access: Access,
 ) -> Result<ExitStatus, Fatal> {
-    let (statuses, is_healthy, location) = ask(connection, single_threaded, |dial| {
+    let (statuses, is_healthy, location) = access.ask(|dial| {
         let (mut statuses, mut is_healthy) = (Printout::new(KeyStatus::HEADINGS, json), false);
         let mut judge = |runs: &[PastRun]| {
             if let Some(status) = KeyStatus::of(runs, max_age) {

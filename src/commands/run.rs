@@ -9,39 +9,35 @@ use std::sync::Arc;
 use anyhow::Context;
 use nix::unistd::Pid;
 
+use super::access::{Access, application, random};
 use super::status::{self, Fatal};
 use crate::backend::redial::Login;
-use crate::cli::{ConnectionOptions, RunOptions, WorkOptions};
+use crate::cli::{RunOptions, WorkOptions};
 use crate::connecting::Settings;
 use crate::invocation::{Invocation, Nesting, RunId};
 use crate::job::{NO_UNIX_SOCKET, missing};
-use crate::key::spec::KeySpec;
-use crate::list::identity::{self, Keepalive};
+use crate::list::identity::Keepalive;
 use crate::options::LockOptions;
 use crate::outcome::Outcome;
 use crate::report::log::RunLog;
 use crate::report::{self, Verbosity};
 use crate::script::follow::Script;
 use crate::supervisor::{self, CommandLine, Plan, Work};
-use crate::sys::{self, SingleThreaded};
+use crate::sys;
 
 /// Enough for both processes, a second connection, and reading /proc.
 const DESCRIPTORS_NEEDED: usize = 40;
 
-pub fn run(
-    options: RunOptions,
-    connection: &ConnectionOptions,
-    single_threaded: SingleThreaded,
-) -> Result<ExitStatus, Fatal> {
+pub fn run(options: RunOptions, access: Access) -> Result<ExitStatus, Fatal> {
     let busy = options.lock.busy_status;
     let mut log = options.log.clone().map(|file| RunLog {
         file,
         key: options.lock.keys[0].clone(),
         database: None,
     });
-    let result = plan(options, connection, &mut log, &single_threaded).and_then(|plan| {
+    let result = plan(options, &access, &mut log).and_then(|plan| {
         prepare_for_period(&plan)?;
-        Ok(supervisor::run(&plan, single_threaded)?)
+        Ok(supervisor::run(&plan, access.single_threaded)?)
     });
     if let (Err(fatal), Some(log)) = (&result, log) {
         log.append(log.entry(), fatal.outcome, status::of(fatal.outcome, busy));
@@ -65,12 +61,7 @@ fn prepare_for_period(plan: &Plan) -> Result<(), Fatal> {
     Ok(())
 }
 
-fn plan(
-    options: RunOptions,
-    connection: &ConnectionOptions,
-    log: &mut Option<RunLog>,
-    single_threaded: &SingleThreaded,
-) -> Result<Plan, Fatal> {
+fn plan(options: RunOptions, access: &Access, log: &mut Option<RunLog>) -> Result<Plan, Fatal> {
     sys::reserve_descriptors(DESCRIPTORS_NEEDED).with_context(|| {
         format!("pglock needs {DESCRIPTORS_NEEDED} free file descriptors; raise ulimit -n")
     })?;
@@ -105,7 +96,7 @@ fn plan(
             )
         }
     };
-    let settings = super::settings::read(connection, single_threaded)?;
+    let settings = access.settings()?;
     if let Some(log) = log {
         log.database = Some(settings.dbname.clone());
     }
@@ -138,7 +129,7 @@ pub fn invocation(
         .application_name
         .as_deref()
         .filter(|&name| Some(name) != tag.as_deref());
-    let run = RunId(super::settings::random()?);
+    let run = RunId(random()?);
     let application = application(name.unwrap_or(program), pid, options.keys.first(), run);
     Ok(Invocation {
         keepalive: Keepalive::new(options.message.as_deref(), &options.keys, &application),
@@ -154,16 +145,6 @@ pub fn invocation(
             may_appear: false,
         },
     })
-}
-
-pub fn application(program: &str, pid: Pid, key: Option<&KeySpec>, run: RunId) -> String {
-    identity::application(
-        program,
-        &sys::host_name(),
-        pid.as_raw() as u32,
-        key,
-        &run.mark(),
-    )
 }
 
 /// Every role can read this, and a mistyped command may be `PGPASSWORD=… psql` in one word.
