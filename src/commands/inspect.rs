@@ -5,9 +5,8 @@ use std::process::ExitStatus;
 use nix::unistd::Pid;
 
 use super::access::Access;
-use super::print::{finish_printing, print};
 use super::run;
-use super::status::{self, Fatal};
+use super::status::{self, Fatal, finish_printing, print};
 use crate::connecting::Dial;
 use crate::key::spec::KeySpec;
 use crate::list::entry::{Entry, State};

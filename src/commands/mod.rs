@@ -5,7 +5,6 @@
 mod access;
 mod evict;
 mod inspect;
-mod print;
 mod record;
 mod run;
 mod status;
@@ -19,8 +18,7 @@ use crate::record::init::SCHEMA;
 use crate::report;
 use crate::sys::SingleThreaded;
 use access::Access;
-use print::{finish_printing, print};
-use status::Fatal;
+use status::{Fatal, finish_printing, print};
 
 pub fn main(single_threaded: SingleThreaded) -> ExitStatus {
     report::hide_passwords_in(given_values());
@@ -77,6 +75,6 @@ fn dispatch(config: Config, single_threaded: SingleThreaded) -> Result<ExitStatu
         Mode::PrintSchema => print(SCHEMA),
         Mode::PrintKey(key) => inspect::print_key(key, access),
         Mode::Print(text) => print(text),
-        Mode::Help(help) => finish_printing(report::help(&help)),
+        Mode::Help(help) => finish_printing(help.print()),
     }
 }

@@ -4,8 +4,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use super::access::Access;
-use super::print::finish_printing;
-use super::status::{self, Fatal};
+use super::status::{self, Fatal, finish_printing};
 use crate::duration::brief;
 use crate::key::spec::KeySpec;
 use crate::lease::LONGEST_TTL;

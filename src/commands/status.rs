@@ -1,6 +1,7 @@
 //! The ways in which pglock ends.
 
 use std::fmt::Display;
+use std::io::{self, ErrorKind, Write, stdout};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
@@ -12,8 +13,21 @@ pub fn code(code: u8) -> ExitStatus {
     ExitStatus::from_raw(i32::from(code) << 8)
 }
 
-pub fn signal(number: i32) -> ExitStatus {
-    ExitStatus::from_raw(number)
+/// Ends with this on stdout.
+pub fn print(text: impl AsRef<[u8]>) -> Result<ExitStatus, Fatal> {
+    finish_printing(stdout().write_all(text.as_ref()))
+}
+
+pub fn finish_printing(written: io::Result<()>) -> Result<ExitStatus, Fatal> {
+    match written.and_then(|()| stdout().flush()) {
+        Ok(()) => Ok(code(0)),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+            Ok(ExitStatus::from_raw(libc::SIGPIPE))
+        }
+        Err(error) => Err(anyhow::Error::new(error)
+            .context("cannot write to stdout")
+            .into()),
+    }
 }
 
 /// `busy` is the status of `-E`.

@@ -12,7 +12,7 @@ pub mod subject;
 pub mod systemd;
 
 use std::fmt::Display;
-use std::io::{self, Write, stderr};
+use std::io::{Write, stderr};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -71,17 +71,6 @@ pub fn step(message: impl Display) {
     if verbosity() == Verbosity::Verbose {
         error(format_args!("{message} ({})", duration::brief(end_step())));
     }
-}
-
-pub fn to_stdout(text: &[u8]) -> io::Result<()> {
-    io::stdout()
-        .write_all(text)
-        .and_then(|()| io::stdout().flush())
-}
-
-/// Help or the version, which clap colours to suit the terminal.
-pub fn help(help: &clap::Error) -> io::Result<()> {
-    help.print().and_then(|()| io::stdout().flush())
 }
 
 /// Waits, for at most `timeout` if a thread does the writing, until all messages are written.
