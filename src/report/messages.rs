@@ -18,29 +18,15 @@ use crate::sys;
 
 const SECOND_SIGNAL: &str = "the same signal, such as TERM or Ctrl-C, comes twice";
 
-#[derive(Clone, Copy)]
-enum Level {
-    /// Always shown.
-    Error,
-    /// Shown unless `-q` is given.
-    Warning,
-    /// Shown with `-v`.
-    Step,
-}
-
 pub fn is_shown(subject: &Subject, notice: &Notice) -> bool {
-    match level(subject, notice) {
-        Level::Error => true,
-        Level::Warning => super::verbosity() != Verbosity::Quiet,
-        Level::Step => super::verbosity() == Verbosity::Verbose,
-    }
+    super::verbosity() >= level(subject, notice)
 }
 
 pub fn show(subject: &Subject, notice: &Notice) {
     match level(subject, notice) {
-        Level::Error => super::error(wording(subject, notice)),
-        Level::Warning => super::warn(wording(subject, notice)),
-        Level::Step => super::step(wording(subject, notice)),
+        Verbosity::Quiet => super::error(wording(subject, notice)),
+        Verbosity::Normal => super::warn(wording(subject, notice)),
+        Verbosity::Verbose => super::step(wording(subject, notice)),
     }
 }
 
@@ -52,7 +38,8 @@ pub fn show_connecting(notice: ConnectNotice) {
     }
 }
 
-fn level(subject: &Subject, notice: &Notice) -> Level {
+/// The least verbosity at which a notice is shown.
+fn level(subject: &Subject, notice: &Notice) -> Verbosity {
     let is_periodic = subject.once.as_ref().is_some_and(Once::is_periodic);
     match notice {
         // cron would mail these from every host.
@@ -64,15 +51,15 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
             if is_periodic =>
         {
             if stderr().is_terminal() {
-                Level::Warning
+                Verbosity::Normal
             } else {
-                Level::Step
+                Verbosity::Verbose
             }
         }
         Notice::Locked if retried_period(subject).is_some() && stderr().is_terminal() => {
-            Level::Warning
+            Verbosity::Normal
         }
-        Notice::FoundLost(_) if is_periodic => Level::Error,
+        Notice::FoundLost(_) if is_periodic => Verbosity::Quiet,
 
         Notice::Error(_)
         | Notice::NoAnswerInTime
@@ -94,8 +81,8 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
         | Notice::ContainerNotFollowed
         | Notice::Cleanup(
             CleanupNotice::Denied { .. } | CleanupNotice::Linger { .. } | CleanupNotice::Abandoned,
-        ) => Level::Error,
-        Notice::EndNotRecorded(_) if subject.once.is_some() => Level::Error,
+        ) => Verbosity::Quiet,
+        Notice::EndNotRecorded(_) if subject.once.is_some() => Verbosity::Quiet,
 
         Notice::Connecting(ConnectNotice::Connected { .. })
         | Notice::Queued { .. }
@@ -112,11 +99,11 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
             is_stopping: true,
         }
         | Notice::Cleanup(CleanupNotice::Ended { earlier: false, .. })
-        | Notice::Released => Level::Step,
+        | Notice::Released => Verbosity::Verbose,
         Notice::Busy { .. } | Notice::AlreadyDone(_) | Notice::AlreadyFailed(_)
             if !subject.busy_is_news =>
         {
-            Level::Step
+            Verbosity::Verbose
         }
         Notice::Resumed {
             is_stopping: true, ..
@@ -124,10 +111,10 @@ fn level(subject: &Subject, notice: &Notice) -> Level {
         | Notice::ServerStillDown { .. }
             if subject.job == JobKind::InteractiveShell =>
         {
-            Level::Step
+            Verbosity::Verbose
         }
 
-        _ => Level::Warning,
+        _ => Verbosity::Normal,
     }
 }
 

@@ -21,7 +21,7 @@ use std::time::Duration;
 use crate::time::Moment;
 use crate::{duration, sys, text};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verbosity {
     Quiet,
     Normal,
