@@ -345,6 +345,22 @@ fn main() {
             &wrappers,
         );
     }
+    if wanted("status") {
+        let other = env::var("BENCH_OTHER").ok();
+        let mut binaries = vec![("pglock", "pglock")];
+        binaries.extend(other.as_deref().map(|path| ("the other pglock", path)));
+        for option in ["--status", "--history"] {
+            for keys in [100_000, 1_000_000] {
+                let (title, arguments) = (
+                    format!("{option} for {keys} keys"),
+                    format!("-d keys_{keys} {option}"),
+                );
+                compare(&title, &binaries, 3, |binary| {
+                    milliseconds(command(Transport::Socket, binary, &arguments))
+                });
+            }
+        }
+    }
     if wanted("tls") {
         start_up(
             Transport::Tls,
