@@ -3,7 +3,7 @@
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use super::access::Access;
+use super::dialer::Dialer;
 use super::status::{self, Fatal};
 use crate::duration::brief;
 use crate::key::spec::KeySpec;
@@ -18,7 +18,7 @@ use crate::time::Moment;
 /// Twice the default ttl, within which even a holder that is cut off loses the key.
 const DEFAULT_WAIT: Duration = Duration::from_secs(120);
 
-pub fn run(key: &KeySpec, wait: Option<Duration>, access: Access) -> Result<ExitStatus, Fatal> {
+pub fn run(key: &KeySpec, wait: Option<Duration>, dialer: Dialer) -> Result<ExitStatus, Fatal> {
     let until = Moment::after(wait.unwrap_or(DEFAULT_WAIT));
     let on_unreached = |run: &Unfinished| {
         report::warn(format_args!(
@@ -38,7 +38,7 @@ pub fn run(key: &KeySpec, wait: Option<Duration>, access: Access) -> Result<Exit
         remaining,
         unreached,
         record_error,
-    } = access.ask(|dial| lock::evict::evict(dial, key.clone(), until, on_unreached))?;
+    } = dialer.ask(|dial| lock::evict::evict(dial, key.clone(), until, on_unreached))?;
     if let Some(why) = record_error {
         report::warn(format_args!(
             "cannot read the record, and so may miss a holder that is reconnecting: {why}"

@@ -4,7 +4,7 @@ use std::process::ExitStatus;
 
 use nix::unistd::Pid;
 
-use super::access::Access;
+use super::dialer::Dialer;
 use super::run;
 use super::status::{self, Fatal, finish_printing, print};
 use crate::connecting::Dial;
@@ -25,14 +25,14 @@ pub fn list(
     key: Option<KeySpec>,
     json: bool,
     all: bool,
-    access: Access,
+    dialer: Dialer,
 ) -> Result<ExitStatus, Fatal> {
     let Listing {
         database,
         location,
         entries,
         ..
-    } = access.ask(|dial| {
+    } = dialer.ask(|dial| {
         let mut listing = inspect::list(dial, key.clone())?;
         others::note_waits(&mut listing)?;
         Ok(listing)
@@ -62,19 +62,19 @@ pub fn list(
     Ok(status)
 }
 
-pub fn print_key(spec: KeySpec, access: Access) -> Result<ExitStatus, Fatal> {
+pub fn print_key(spec: KeySpec, dialer: Dialer) -> Result<ExitStatus, Fatal> {
     let key = match spec.known() {
         Some(key) => key,
-        None => access.ask(|dial| inspect::resolve(dial, spec.clone()))?,
+        None => dialer.ask(|dial| inspect::resolve(dial, spec.clone()))?,
     };
     print(format!("{key}\n"))
 }
 
-pub fn check(options: LockOptions, access: Access) -> Result<ExitStatus, Fatal> {
-    let settings = access.settings()?;
+pub fn check(options: LockOptions, dialer: Dialer) -> Result<ExitStatus, Fatal> {
+    let settings = dialer.settings()?;
     let invocation = run::invocation(options, &settings, "pglock", Pid::this())?;
     let check = |dial: Dial<'_>| lock::check::check(&invocation, dial);
-    match access.ask_as(&settings, &invocation.application, check)? {
+    match dialer.ask_as(&settings, &invocation.application, check)? {
         Availability::Free => Ok(status::code(0)),
         Availability::Busy { location, blocker } => {
             let subject = Subject::new(&invocation.options);

@@ -2,7 +2,7 @@
 //!
 //! Start at `dispatch` below, and go on to `run`.
 
-mod access;
+mod dialer;
 mod evict;
 mod inspect;
 mod record;
@@ -17,7 +17,7 @@ use crate::cli::{self, Config, Mode};
 use crate::record::init::SCHEMA;
 use crate::report;
 use crate::sys::SingleThreaded;
-use access::Access;
+use dialer::Dialer;
 use status::{Fatal, finish_printing, print};
 
 pub fn main(single_threaded: SingleThreaded) -> ExitStatus {
@@ -57,23 +57,23 @@ fn dispatch(config: Config, single_threaded: SingleThreaded) -> Result<ExitStatu
         verbosity,
     } = config;
     report::set_verbosity(verbosity);
-    let access = Access {
+    let dialer = Dialer {
         connection,
         single_threaded,
     };
 
     match mode {
-        Mode::Run(options) => run::run(*options, access),
-        Mode::Check(options) => inspect::check(*options, access),
-        Mode::Unlock { key, pid } => unlock::run(&key, pid, &access.connection),
-        Mode::List { key, json, all } => inspect::list(key, json, all, access),
-        Mode::History { key, json } => record::history(key, json, access),
-        Mode::Status { key, max_age, json } => record::health(key, max_age, json, access),
-        Mode::Evict { key, wait } => evict::run(&key, wait, access),
-        Mode::Forget(key) => record::forget(&key, access),
-        Mode::Init => record::init(access),
+        Mode::Run(options) => run::run(*options, dialer),
+        Mode::Check(options) => inspect::check(*options, dialer),
+        Mode::Unlock { key, pid } => unlock::run(&key, pid, &dialer.connection),
+        Mode::List { key, json, all } => inspect::list(key, json, all, dialer),
+        Mode::History { key, json } => record::history(key, json, dialer),
+        Mode::Status { key, max_age, json } => record::health(key, max_age, json, dialer),
+        Mode::Evict { key, wait } => evict::run(&key, wait, dialer),
+        Mode::Forget(key) => record::forget(&key, dialer),
+        Mode::Init => record::init(dialer),
         Mode::PrintSchema => print(SCHEMA),
-        Mode::PrintKey(key) => inspect::print_key(key, access),
+        Mode::PrintKey(key) => inspect::print_key(key, dialer),
         Mode::Print(text) => print(text),
         Mode::Help(help) => finish_printing(help.print()),
     }

@@ -3,7 +3,7 @@
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use super::access::Access;
+use super::dialer::Dialer;
 use super::status::{self, Fatal, finish_printing};
 use crate::duration::brief;
 use crate::key::spec::KeySpec;
@@ -18,14 +18,14 @@ use crate::table::Printout;
 
 const ROWS_IN_TABLE: u32 = 20;
 
-pub fn init(access: Access) -> Result<ExitStatus, Fatal> {
+pub fn init(dialer: Dialer) -> Result<ExitStatus, Fatal> {
     let Setup {
         location,
         old_owner,
         owner,
         is_superusers,
         age,
-    } = access.ask(init::init)?;
+    } = dialer.ask(init::init)?;
     let what = match old_owner {
         None => format!(
             "created the record in {location}: the schema pglock, with the table pglock.runs, \
@@ -54,12 +54,12 @@ pub fn init(access: Access) -> Result<ExitStatus, Fatal> {
     Ok(status::code(0))
 }
 
-pub fn forget(key: &KeySpec, access: Access) -> Result<ExitStatus, Fatal> {
+pub fn forget(key: &KeySpec, dialer: Dialer) -> Result<ExitStatus, Fatal> {
     let Forgotten {
         location,
         deleted,
         kept,
-    } = access.ask(|dial| forget::forget(dial, key.clone()))?;
+    } = dialer.ask(|dial| forget::forget(dial, key.clone()))?;
     let why = if kept > 0 {
         ": those have no end, an ID of --once, or a period that is not yet overdue"
     } else {
@@ -71,9 +71,9 @@ pub fn forget(key: &KeySpec, access: Access) -> Result<ExitStatus, Fatal> {
     Ok(status::code(0))
 }
 
-pub fn history(key: Option<KeySpec>, json: bool, access: Access) -> Result<ExitStatus, Fatal> {
+pub fn history(key: Option<KeySpec>, json: bool, dialer: Dialer) -> Result<ExitStatus, Fatal> {
     let limit = (!json).then_some(ROWS_IN_TABLE);
-    let (runs, location) = access.ask(|dial| {
+    let (runs, location) = dialer.ask(|dial| {
         let mut runs = Printout::new(PastRun::HEADINGS, json);
         let selection = Selection::History { limit };
         let location = history::read(dial, key.clone(), selection, &mut |run| {
@@ -89,9 +89,9 @@ pub fn health(
     key: Option<KeySpec>,
     max_age: Option<Duration>,
     json: bool,
-    access: Access,
+    dialer: Dialer,
 ) -> Result<ExitStatus, Fatal> {
-    let (statuses, is_healthy, location) = access.ask(|dial| {
+    let (statuses, is_healthy, location) = dialer.ask(|dial| {
         let (mut statuses, mut is_healthy) = (Printout::new(KeyStatus::HEADINGS, json), false);
         let mut judge = |runs: &[PastRun]| {
             if let Some(status) = KeyStatus::of(runs, max_age) {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use nix::unistd::Pid;
 
-use super::access::{Access, application, random};
+use super::dialer::{Dialer, application, random};
 use super::status::{self, Fatal};
 use crate::backend::redial::Login;
 use crate::cli::{RunOptions, WorkOptions};
@@ -28,16 +28,16 @@ use crate::sys;
 /// Enough for both processes, a second connection, and reading /proc.
 const DESCRIPTORS_NEEDED: usize = 40;
 
-pub fn run(options: RunOptions, access: Access) -> Result<ExitStatus, Fatal> {
+pub fn run(options: RunOptions, dialer: Dialer) -> Result<ExitStatus, Fatal> {
     let busy = options.lock.busy_status;
     let mut log = options.log.clone().map(|file| RunLog {
         file,
         key: options.lock.keys[0].clone(),
         database: None,
     });
-    let result = plan(options, &access, &mut log).and_then(|plan| {
+    let result = plan(options, &dialer, &mut log).and_then(|plan| {
         prepare_for_period(&plan)?;
-        Ok(supervisor::run(&plan, access.single_threaded)?)
+        Ok(supervisor::run(&plan, dialer.single_threaded)?)
     });
     if let (Err(fatal), Some(log)) = (&result, log) {
         log.append(log.entry(), fatal.outcome, status::of(fatal.outcome, busy));
@@ -61,7 +61,7 @@ fn prepare_for_period(plan: &Plan) -> Result<(), Fatal> {
     Ok(())
 }
 
-fn plan(options: RunOptions, access: &Access, log: &mut Option<RunLog>) -> Result<Plan, Fatal> {
+fn plan(options: RunOptions, dialer: &Dialer, log: &mut Option<RunLog>) -> Result<Plan, Fatal> {
     sys::reserve_descriptors(DESCRIPTORS_NEEDED).with_context(|| {
         format!("pglock needs {DESCRIPTORS_NEEDED} free file descriptors; raise ulimit -n")
     })?;
@@ -96,7 +96,7 @@ fn plan(options: RunOptions, access: &Access, log: &mut Option<RunLog>) -> Resul
             )
         }
     };
-    let settings = access.settings()?;
+    let settings = dialer.settings()?;
     if let Some(log) = log {
         log.database = Some(settings.dbname.clone());
     }

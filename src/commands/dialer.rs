@@ -18,12 +18,12 @@ use crate::time::Moment;
 
 const PASSWORD_COMMAND_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub struct Access {
+pub struct Dialer {
     pub connection: ConnectionOptions,
     pub single_threaded: SingleThreaded,
 }
 
-impl Access {
+impl Dialer {
     /// Reads the connection settings, and starts the helper for `--password-command`.
     pub fn settings(&self) -> Result<Settings, Fatal> {
         let options = &self.connection;
