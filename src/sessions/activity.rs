@@ -338,11 +338,9 @@ impl Session {
             .is_some_and(|it| it.overlaps(socket.opened_after - TICK, latest))
     }
 
-    /// Whether it runs a statement that could be a job's. An older pglock leaves its name on a
-    /// pooled backend.
+    /// Whether it runs a statement that could be a job's.
     pub fn is_running(&self) -> bool {
-        let is_pglocks = self.is_pglock && (self.waits_for_advisory_lock || self.began.is_none());
-        self.is_active && !is_pglocks
+        self.is_active && !self.is_pglock
     }
 
     /// Whether it is still in the transaction or the statement of `earlier`, for all that we can
