@@ -237,12 +237,12 @@ impl Cleanup {
 
         // After a job's own end, a backend with no statement is on its way out.
         let targets = &mut self.targets.all;
-        targets.retain(|it| end == JobEnd::Stopped || it.is_active);
+        targets.retain(|it| end == JobEnd::Stopped || it.session.is_active);
         // What we do not cancel could be waiting for our own key.
         let strongest = self.strongest_awaited();
         let waiting = self
             .targets
-            .backends(|it| it.waits_for_advisory_lock && it.verdict <= strongest);
+            .backends(|it| it.session.waits_for_advisory_lock && it.verdict <= strongest);
         if !waiting.is_empty() {
             let blocked = blocked_by_us(backend, &waiting)?;
             self.targets

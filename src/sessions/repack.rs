@@ -6,7 +6,7 @@
 use super::activity::{Session, Sessions};
 use super::evidence::{JobSocket, JobSockets, ServerClock};
 use super::matching::proved_session;
-use crate::backend::signal;
+use super::targets::cancel_statements;
 use crate::backend::transaction::Backend;
 use crate::connecting::DbError;
 
@@ -24,12 +24,7 @@ pub fn cancel_index_builds(
     if builds.is_empty() {
         return Ok(());
     }
-    let ids: Vec<_> = builds.iter().map(|it| &it.id).collect();
-    let starts: Vec<&str> = builds
-        .iter()
-        .filter_map(|it| it.work[1].as_deref())
-        .collect();
-    signal::cancel_statements(backend, &ids, &starts)
+    cancel_statements(backend, &builds)
 }
 
 fn is_its_own(build: &Session, sessions: &Sessions, job: &JobSockets) -> bool {

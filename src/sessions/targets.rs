@@ -25,13 +25,11 @@ pub struct Targets {
 }
 
 pub struct Target {
+    /// As it was found, but `is_active` and `waits_for_advisory_lock` follow the latest reading.
     pub session: Session,
     pub verdict: Verdict,
     pub stage: Stage,
     pub found_at: Moment,
-    /// As of the latest reading.
-    pub is_active: bool,
-    pub waits_for_advisory_lock: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,15 +47,13 @@ impl Target {
             verdict,
             stage: Stage::Found,
             found_at: Moment::now(),
-            is_active: session.is_active,
-            waits_for_advisory_lock: session.waits_for_advisory_lock,
         }
     }
 
     /// What is left of it, now that its session looks like this.
     fn follow(mut self, now: &Session) -> Option<Self> {
-        self.is_active = now.is_active;
-        self.waits_for_advisory_lock = now.waits_for_advisory_lock;
+        self.session.is_active = now.is_active;
+        self.session.waits_for_advisory_lock = now.waits_for_advisory_lock;
         match self.verdict {
             Verdict::Direct => Some(self),
             _ if !now.is_busy => None,
@@ -118,7 +114,8 @@ impl Targets {
         let kind = |target: &Target| (target.verdict, target.session.role);
         due.sort_by_key(|target| kind(target));
         for group in due.chunk_by_mut(|left, right| kind(left) == kind(right)) {
-            let ids: Vec<&BackendId> = group.iter().map(|target| &target.session.id).collect();
+            let sessions: Vec<&Session> = group.iter().map(|target| &target.session).collect();
+            let ids: Vec<&BackendId> = sessions.iter().map(|session| &session.id).collect();
             let stage = match group[0].verdict {
                 Verdict::Direct => {
                     stage_after(signal::terminate_direct(backend, &ids), Stage::Terminated)?
@@ -126,15 +123,7 @@ impl Targets {
                 Verdict::OwnBackend => {
                     stage_after(signal::cancel(backend, &ids), Stage::Cancelled)?
                 }
-                _ => {
-                    let sessions = group.iter().map(|target| &target.session);
-                    let starts: Vec<&str> =
-                        sessions.filter_map(|it| it.work[1].as_deref()).collect();
-                    stage_after(
-                        signal::cancel_statements(backend, &ids, &starts),
-                        Stage::Cancelled,
-                    )?
-                }
+                _ => stage_after(cancel_statements(backend, &sessions), Stage::Cancelled)?,
             };
             let Some(stage) = stage else {
                 continue;
@@ -161,6 +150,13 @@ impl Targets {
         }
         Ok(())
     }
+}
+
+/// Cancels the statements that these sessions were in when they were read, and no later one.
+pub fn cancel_statements(backend: &mut Backend, sessions: &[&Session]) -> Result<(), DbError> {
+    let ids: Vec<&BackendId> = sessions.iter().map(|session| &session.id).collect();
+    let starts = sessions.iter().filter_map(|it| it.work[1].as_deref());
+    signal::cancel_statements(backend, &ids, &starts.collect::<Vec<_>>())
 }
 
 /// `None` if the signal has to be sent again.
