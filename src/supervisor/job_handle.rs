@@ -350,8 +350,8 @@ impl<'a> JobHandle<'a> {
             has_daemons: !self.is_empty,
             ..self
                 .sockets
-                .as_mut()
-                .map_or_else(JobSockets::none, SocketWatch::finish)
+                .take()
+                .map_or_else(JobSockets::none, |it| it.so_far())
         });
         sockets.end = end;
         for socket in &mut sockets.sockets {

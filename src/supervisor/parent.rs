@@ -141,8 +141,8 @@ impl Parent<'_> {
         }
         let sockets = job
             .sockets
-            .as_mut()
-            .map_or_else(JobSockets::none, SocketWatch::finish);
+            .as_ref()
+            .map_or_else(JobSockets::none, SocketWatch::so_far);
         drop(job);
         // A server that the job started may be in its group.
         self.switch.aim_at(None);

@@ -19,28 +19,27 @@ const FREE_COST: Duration = Duration::from_millis(5);
 /// just opened one is the most likely to open another, or to send a statement.
 const BURST_COST: Duration = Duration::from_millis(100);
 
+/// It carries the channel for its answer.
+type Request = mpsc::Sender<()>;
+
+/// Dropping it ends the thread.
 pub struct SocketWatch {
-    state: WatchState,
+    /// When the thread starts, and with what. Most short jobs are over before one is worth starting.
+    unstarted: Option<(Moment, Reader, mpsc::Receiver<Request>)>,
+    requests: mpsc::Sender<Request>,
     seen: Arc<Mutex<Sockets>>,
     /// Whether a signal was sent before the reading for it was done.
     was_late: bool,
     began_at: Moment,
 }
 
-enum WatchState {
-    /// Most short jobs are over before a thread is worth starting.
-    Due(Moment, Reader),
-    /// Each request carries the channel for its answer.
-    Running(mpsc::Sender<mpsc::Sender<()>>),
-    Finished,
-}
-
 impl SocketWatch {
     /// The job began no earlier than `began_at`.
     pub fn new(reader: Reader, began_at: Moment) -> Self {
-        let due = WatchState::Due(Moment::after(PERIODS[0]), reader);
+        let (requests, received) = mpsc::channel();
         Self {
-            state: due,
+            unstarted: Some((Moment::after(PERIODS[0]), reader, received)),
+            requests,
             seen: Arc::default(),
             was_late: false,
             began_at,
@@ -48,10 +47,7 @@ impl SocketWatch {
     }
 
     pub fn starts_at(&self) -> Option<Moment> {
-        match self.state {
-            WatchState::Due(moment, _) => Some(moment),
-            _ => None,
-        }
+        self.unstarted.as_ref().map(|&(moment, ..)| moment)
     }
 
     pub fn start_if_due(&mut self) {
@@ -60,16 +56,11 @@ impl SocketWatch {
         }
     }
 
+    /// If no thread can be had, every request fails at once.
     fn start(&mut self) {
-        if self.starts_at().is_some()
-            && let WatchState::Due(_, reader) =
-                std::mem::replace(&mut self.state, WatchState::Finished)
-        {
-            let ((requests, received), seen) = (mpsc::channel(), Arc::clone(&self.seen));
-            if sys::spawn_thread("sockets", move || keep_reading(reader, &received, &seen)).is_ok()
-            {
-                self.state = WatchState::Running(requests);
-            }
+        if let Some((_, reader, received)) = self.unstarted.take() {
+            let seen = Arc::clone(&self.seen);
+            let _ = sys::spawn_thread("sockets", move || keep_reading(reader, &received, &seen));
         }
     }
 
@@ -77,18 +68,8 @@ impl SocketWatch {
     pub fn read_now(&mut self, until: Moment) {
         self.start();
         let (done, is_done) = mpsc::channel();
-        if let WatchState::Running(requests) = &self.state {
-            let _ = requests.send(done);
-            self.was_late |= is_done.recv_timeout(until.remaining()).is_err();
-        } else {
-            self.was_late = true;
-        }
-    }
-
-    /// Stops reading, and returns all that was seen.
-    pub fn finish(&mut self) -> JobSockets {
-        self.state = WatchState::Finished;
-        self.so_far()
+        let _ = self.requests.send(done);
+        self.was_late |= is_done.recv_timeout(until.remaining()).is_err();
     }
 
     pub fn so_far(&self) -> JobSockets {
@@ -116,14 +97,10 @@ impl SocketWatch {
     }
 }
 
-fn keep_reading(
-    mut reader: Reader,
-    requests: &mpsc::Receiver<mpsc::Sender<()>>,
-    seen: &Mutex<Sockets>,
-) {
+fn keep_reading(mut reader: Reader, requests: &mpsc::Receiver<Request>, seen: &Mutex<Sockets>) {
     let (mut since, mut sockets) = (Moment::now(), Sockets::default());
     let mut budget = Budget { paid_at: since };
-    let mut request: Option<mpsc::Sender<()>> = requests.try_recv().ok();
+    let mut request = requests.try_recv().ok();
     loop {
         let began = thread_time();
         if request.is_some() {
