@@ -40,30 +40,13 @@ impl ProcessGroupPolicy {
     }
 }
 
-/// The children that pglock had before the job, such as the logger in `pglock … 2> >(logger)`.
-#[derive(Default)]
-pub struct Unrelated {
-    exist: bool,
-    visible: Vec<Process>,
-}
-
-impl Unrelated {
-    pub fn pids(&self) -> Vec<Pid> {
-        self.visible.iter().map(|process| process.pid).collect()
+/// For [`Spared::inherited`].
+pub fn inherited_children() -> Option<Vec<Process>> {
+    if let Reaped::NoChildren = sys::reap() {
+        return None;
     }
-}
-
-pub fn inherited_children() -> Unrelated {
-    match sys::reap() {
-        Reaped::NoChildren => Unrelated::default(),
-        _ => {
-            let children = Children::new().of(Pid::this());
-            Unrelated {
-                exist: true,
-                visible: children.into_iter().map(Process::find).collect(),
-            }
-        }
-    }
+    let children = Children::new().of(Pid::this());
+    Some(children.into_iter().map(Process::find).collect())
 }
 
 pub struct Command {
@@ -74,7 +57,6 @@ pub struct Command {
     group: Option<Pid>,
     /// The one that it was started in.
     pub session: Option<Pid>,
-    pub unrelated: Unrelated,
     /// Where the search for children that /proc does not show goes on.
     next_pid: i32,
 }
@@ -98,50 +80,44 @@ impl Command {
         };
         let pid = sys::spawn(argv, variables, launch)?;
         let group = matches!(policy, ProcessGroupPolicy::Own).then_some(pid);
-        Ok(Self::new(Some(pid), group, Unrelated::default()))
+        Ok(Self::new(Some(pid), group))
     }
 
     /// The job as the parent inherits it from a monitor that died. `target` is the dead-man
     /// switch's.
-    pub fn orphaned(target: i32, unrelated: Unrelated) -> Self {
+    pub fn orphaned(target: i32) -> Self {
         let leader = Pid::from_raw(target.abs());
         let command = (target.abs() > 1 && sys::is_child(leader)).then_some(leader);
         let group = (target < -1).then_some(leader);
-        Self::new(command, group, unrelated)
+        Self::new(command, group)
     }
 
-    fn new(pid: Option<Pid>, group: Option<Pid>, unrelated: Unrelated) -> Self {
+    fn new(pid: Option<Pid>, group: Option<Pid>) -> Self {
         Self {
             pid,
             status: None,
             session: getsid(None).ok(),
             group,
-            unrelated,
             next_pid: pid.unwrap_or_else(Pid::this).as_raw(),
         }
     }
 
     /// Our children that are part of the job.
-    pub fn roots(&mut self, children: &Children<'_>) -> Vec<Pid> {
+    pub fn roots(&mut self, children: &Children) -> Vec<Pid> {
         let mut roots = children.of(Pid::this());
-        if sys::HAS_SUBREAPER && !self.unrelated.exist && sys::children(Pid::this()).is_none() {
+        let has_only_job = children.spared.inherited.is_none();
+        if sys::HAS_SUBREAPER && has_only_job && sys::children(Pid::this()).is_none() {
             roots.extend(self.search_for_children());
         }
-        let unrelated = &self.unrelated.visible;
-        roots.retain(|&pid| {
-            !unrelated
-                .iter()
-                .any(|it| it.pid == pid && it.is(Process::find(pid)))
-        });
         self.pid.into_iter().chain(roots).collect()
     }
 
     /// Whether none of the children that we have is part of the job.
     fn has_only_other_children(&mut self, spared: &Spared) -> bool {
-        if self.pid.is_some() || !(self.unrelated.exist || spared.server.is_some()) {
+        if self.pid.is_some() || (spared.inherited.is_none() && spared.server.is_none()) {
             return false;
         }
-        if self.unrelated.exist {
+        if spared.inherited.is_some() {
             let roots = self.roots(&Children::without(spared));
             return roots.is_empty() && self.live_group(spared).is_none();
         }

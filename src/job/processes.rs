@@ -109,7 +109,7 @@ impl Processes {
         }
     }
 
-    fn roots(&mut self, children: &Children<'_>, until: Option<Moment>) -> Vec<Pid> {
+    fn roots(&mut self, children: &Children, until: Option<Moment>) -> Vec<Pid> {
         if let Top::Command(command) = &mut self.top {
             return command.roots(children);
         }
@@ -126,8 +126,7 @@ impl Processes {
 
     /// The processes that are alive, parents first.
     pub fn list(&mut self, until: Option<Moment>) -> Vec<Process> {
-        let spared = self.spared.clone();
-        let children = Children::without(&spared);
+        let children = Children::without(&self.spared);
         let mut found = Vec::new();
         children.walk(&self.roots(&children, until), until, |pid| {
             found.extend(Some(Process::find(pid)).filter(|it| !it.ended));

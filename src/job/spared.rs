@@ -1,5 +1,5 @@
-//! The processes that pglock needs in order to reach its server. A job may have started them, and
-//! yet they get none of its signals.
+//! The processes that get none of a job's signals: those that pglock needs in order to reach its
+//! server, though the job may have started them, and those that it had before the job.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,6 +17,9 @@ pub struct Spared {
     pub tunnel: Option<Process>,
     /// Paused between its stop and its start, pg_ctl would leave the server down.
     pub includes_pg_ctl: bool,
+    /// If pglock had children before the job, such as the logger in `pglock … 2> >(logger)`, those
+    /// that /proc shows.
+    pub inherited: Option<Vec<Process>>,
 }
 
 /// The lock's server, where that runs on this host.
@@ -58,17 +61,10 @@ impl OwnServer {
 }
 
 impl Spared {
-    pub const NOTHING: Self = Self {
-        server: None,
-        tunnel: None,
-        includes_pg_ctl: false,
-    };
-
     pub fn includes(&self, pid: Pid) -> bool {
-        if let Some(tunnel) = self.tunnel
-            && tunnel.pid == pid
-        {
-            return tunnel.is(Process::find(pid));
+        let mut known = self.tunnel.iter().chain(self.inherited.iter().flatten());
+        if known.any(|it| it.pid == pid && it.is(Process::find(pid))) {
+            return true;
         }
         let Some(server) = &self.server else {
             return false;

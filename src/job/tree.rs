@@ -52,18 +52,18 @@ pub fn ancestry(pid: Pid) -> impl Iterator<Item = Process> {
 }
 
 /// Finds a process's children, at a cost that does not grow with the host.
-pub struct Children<'a> {
+pub struct Children {
     /// All of /proc, on a kernel that keeps no lists of children.
     by_parent: Option<HashMap<Pid, Vec<Pid>>>,
-    spared: &'a Spared,
+    pub spared: Spared,
 }
 
-impl<'a> Children<'a> {
+impl Children {
     pub fn new() -> Self {
-        Self::without(&Spared::NOTHING)
+        Self::without(&Spared::default())
     }
 
-    pub fn without(spared: &'a Spared) -> Self {
+    pub fn without(spared: &Spared) -> Self {
         let by_parent = sys::children(Pid::this()).is_none().then(|| {
             let mut by_parent = HashMap::<Pid, Vec<Pid>>::new();
             for process in sys::processes().unwrap_or_default() {
@@ -74,6 +74,7 @@ impl<'a> Children<'a> {
             }
             by_parent
         });
+        let spared = spared.clone();
         Self { by_parent, spared }
     }
 

@@ -27,7 +27,7 @@ use crate::report::{self, systemd};
 use crate::script::follow::{self, Script, Stderr};
 use crate::sessions::evidence::JobEnd;
 use crate::sessions::evidence::JobSockets;
-use crate::sessions::sockets::reader::{Reader, Root};
+use crate::sessions::sockets::reader::Reader;
 use crate::sessions::sockets::watch::SocketWatch;
 use crate::sessions::tag::nested_tags;
 use crate::sys::{self, Process, Variable};
@@ -129,7 +129,7 @@ impl<'a> JobHandle<'a> {
 
     pub fn new(plan: &Plan, top: Top, script: Option<(&'a Script, Stderr)>) -> Self {
         Self {
-            processes: Processes::new(top, Spared::NOTHING),
+            processes: Processes::new(top, Spared::default()),
             script,
             stop_signal: plan.stop_signal(),
             sockets: None,
@@ -142,17 +142,18 @@ impl<'a> JobHandle<'a> {
     }
 
     pub fn watch_sockets(&mut self, ports: Vec<u16>, began_at: Moment) {
-        let root = match &self.processes.top {
-            Top::Command(command) => Root::Children {
-                unrelated: command.unrelated.pids(),
-            },
-            Top::Script {
-                is_interactive: true,
-                ..
-            } => return,
-            Top::Script { process, .. } => Root::Script(process.pid),
-        };
-        let reader = Reader::new(root, self.processes.spared.clone(), ports);
+        if let Top::Script {
+            is_interactive: true,
+            ..
+        } = self.processes.top
+        {
+            return;
+        }
+        let reader = Reader::new(
+            self.processes.covered(),
+            self.processes.spared.clone(),
+            ports,
+        );
         self.sockets = Some(SocketWatch::new(reader, began_at));
     }
 

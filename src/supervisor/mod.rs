@@ -21,6 +21,7 @@ use anyhow::{Context, Result};
 
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::signals::Inherited;
+use crate::job::spared::Spared;
 use crate::sys::{self, SingleThreaded};
 use crate::{job, report};
 use channel::ToParent;
@@ -29,7 +30,10 @@ pub use plan::{CommandLine, Plan, Work};
 /// Forks the monitor, and returns in the parent with the status to end with.
 pub fn run(plan: &Plan, single_threaded: SingleThreaded) -> Result<ExitStatus> {
     let inherited = Inherited::block().context("cannot block signals")?;
-    let unrelated = job::command::inherited_children();
+    let spared = Spared {
+        inherited: job::command::inherited_children(),
+        ..Spared::default()
+    };
     let switch = DeadManSwitch::new().context(job::NO_UNIX_SOCKET)?;
     let (to_monitor, to_parent) = channel::pair().context(job::NO_UNIX_SOCKET)?;
     sys::become_subreaper().context(job::NO_SUBREAPER)?;
@@ -43,7 +47,7 @@ pub fn run(plan: &Plan, single_threaded: SingleThreaded) -> Result<ExitStatus> {
             monitor,
             channel: to_monitor,
             switch,
-            unrelated,
+            spared,
         };
         return parent.run(single_threaded);
     }

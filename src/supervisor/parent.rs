@@ -16,7 +16,7 @@ use super::job_handle::JobHandle;
 use super::machine::READ_BEFORE_SIGNAL;
 use super::plan::{Plan, Work};
 use crate::job::ancestors;
-use crate::job::command::{Command, Unrelated};
+use crate::job::command::Command;
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::processes::Top;
 use crate::job::signals::{Origin, Recipient, RequestsToEnd, Signals, TERMINATING};
@@ -37,15 +37,14 @@ pub struct Parent<'a> {
     pub monitor: Pid,
     pub channel: ParentsEnd,
     pub switch: DeadManSwitch,
-    pub unrelated: Unrelated,
+    pub spared: Spared,
 }
 
 impl Parent<'_> {
-    pub fn run(self, single_threaded: SingleThreaded) -> Result<ExitStatus> {
+    pub fn run(mut self, single_threaded: SingleThreaded) -> Result<ExitStatus> {
         let mut signals = Signals::catch_all().context("cannot catch signals")?;
 
         let mut detached = None;
-        let mut spared = Spared::default();
         let mut fork_failure = Ok(());
         loop {
             let ready = sys::wait_readable(
@@ -68,7 +67,10 @@ impl Parent<'_> {
                 // The script has to go on, so a copy of us stays behind to watch the monitor.
                 Some(ToParent::Holding) => match single_threaded.fork() {
                     Ok(Some(_)) => return Ok(ExitStatus::default()),
-                    Ok(None) => detached = Some(follow::detach().unwrap_or(Stderr::Kept)),
+                    Ok(None) => {
+                        detached = Some(follow::detach().unwrap_or(Stderr::Kept));
+                        self.spared.inherited = None;
+                    }
                     Err(error) => {
                         self.channel.send(ToMonitor::Abort);
                         fork_failure = Err(error);
@@ -76,13 +78,13 @@ impl Parent<'_> {
                 },
                 Some(ToParent::Sync) => self.channel.send(ToMonitor::InSync),
                 Some(ToParent::SpareServer(postmaster, directory)) => {
-                    spared.server = Some(OwnServer {
+                    self.spared.server = Some(OwnServer {
                         postmaster: Pid::from_raw(postmaster),
                         data_directory: directory.into(),
                     });
                 }
                 Some(ToParent::SpareTunnel(pid)) => {
-                    spared.tunnel = sys::process(Pid::from_raw(pid))
+                    self.spared.tunnel = sys::process(Pid::from_raw(pid))
                 }
                 None => break,
             }
@@ -91,7 +93,7 @@ impl Parent<'_> {
         // between could miss them.
         let _ = waitpid(self.monitor, None);
         single_threaded.allow_threads();
-        Ok(self.clean_up(detached, spared, &mut signals))
+        Ok(self.clean_up(detached, &mut signals))
     }
 
     fn relay(&self, signals: &mut Signals) {
@@ -109,12 +111,7 @@ impl Parent<'_> {
 
     /// The dead-man switch keeps the connection open, but nobody sends heartbeats, and the lease
     /// may have almost run out. So there is no time for TERM.
-    fn clean_up(
-        self,
-        detached: Option<Stderr>,
-        spared: Spared,
-        signals: &mut Signals,
-    ) -> ExitStatus {
+    fn clean_up(self, detached: Option<Stderr>, signals: &mut Signals) -> ExitStatus {
         let mut ancestors = Vec::new();
         let mut job = match (&self.plan.work, detached) {
             (Work::Script(script), Some(stderr)) => {
@@ -122,12 +119,12 @@ impl Parent<'_> {
                 JobHandle::new(self.plan, script.top(), Some((script, stderr)))
             }
             _ => {
-                let command = Command::orphaned(self.switch.target(), self.unrelated);
+                let command = Command::orphaned(self.switch.target());
                 JobHandle::new(self.plan, Top::Command(command), None)
             }
         };
         job.prepare_stderr();
-        job.processes.spared = spared.clone();
+        job.processes.spared = self.spared.clone();
         let began_at = Moment(Process::find(Pid::this()).started);
         job.watch_sockets(self.plan.login.settings.ports(), began_at);
         // A frozen job does no more than a dead one, and its sockets can still be read.
@@ -183,7 +180,7 @@ impl Parent<'_> {
             &|notice| messages::show(&subject, &notice),
         );
         self.switch.drop_connections();
-        spared.end_tunnel();
+        self.spared.end_tunnel();
         self.plan.log(None, outcome);
         (self.plan.status_of)(outcome)
     }

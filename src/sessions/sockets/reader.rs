@@ -26,15 +26,6 @@ const LOGIN_BYTES: u64 = 200;
 /// A port below this belongs to another service.
 const FIRST_FREE_PORT: u16 = 1024;
 
-/// Whose sockets to read.
-pub enum Root {
-    /// Everything under this process, apart from these children.
-    Children {
-        unrelated: Vec<Pid>,
-    },
-    Script(Pid),
-}
-
 /// What the readings have found.
 #[derive(Clone, Default)]
 pub struct Sockets {
@@ -48,7 +39,8 @@ pub struct Sockets {
 }
 
 pub struct Reader {
-    root: Root,
+    /// The process whose descendants are the job.
+    covered: Pid,
     spared: Spared,
     ports: Vec<u16>,
     last_read_at: Option<Moment>,
@@ -78,10 +70,10 @@ struct Client {
 
 impl Reader {
     /// `ports` are where pglock itself finds PostgreSQL.
-    pub fn new(root: Root, spared: Spared, mut ports: Vec<u16>) -> Self {
+    pub fn new(covered: Pid, spared: Spared, mut ports: Vec<u16>) -> Self {
         ports.extend(USUAL_PORTS);
         Self {
-            root,
+            covered,
             spared,
             ports,
             last_read_at: None,
@@ -159,13 +151,10 @@ impl Reader {
     /// Each socket with a process that has it, and whether every process could be read.
     fn open_sockets(&self) -> (HashMap<u64, Pid>, bool) {
         let children = Children::without(&self.spared);
-        let roots: Vec<Pid> = match &self.root {
-            Root::Children { unrelated } => children
-                .of(Pid::this())
-                .into_iter()
-                .filter(|pid| !unrelated.contains(pid))
-                .collect(),
-            Root::Script(pid) => vec![*pid],
+        let roots = if self.covered == Pid::this() {
+            children.of(self.covered)
+        } else {
+            vec![self.covered]
         };
         let mut pids = Vec::new();
         children.walk(&roots, None, |pid| pids.push(pid));
