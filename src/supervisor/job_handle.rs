@@ -5,40 +5,33 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use libc::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
-use nix::unistd::{Pid, setpgid, setsid};
 
 use super::machine::{Event, Keep, READ_BEFORE_SIGNAL};
-use super::plan::{CommandLine, Plan};
+use super::plan::Plan;
 use crate::invocation::Invocation;
-use crate::job::command::{Command, ProcessGroupPolicy};
 use crate::job::command_line::DockerCommand;
 use crate::job::containers::Containers;
-use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::monitor_name::is_holding_monitor;
 use crate::job::pause::Pause;
 use crate::job::processes::{Processes, Purpose, Top};
 use crate::job::programs::Program;
-use crate::job::signals::Inherited;
 use crate::job::spared::Spared;
 use crate::nest::info::LockInfo;
 use crate::notice::Step;
-use crate::outcome::Failure;
-use crate::report::{self, systemd};
-use crate::script::follow::{self, Script, Stderr};
-use crate::sessions::evidence::JobEnd;
-use crate::sessions::evidence::JobSockets;
+use crate::report::systemd;
+use crate::sessions::evidence::{JobEnd, JobSockets};
 use crate::sessions::sockets::reader::Reader;
 use crate::sessions::sockets::watch::SocketWatch;
 use crate::sessions::tag::nested_tags;
 use crate::sys::{self, Process, Variable};
-use crate::time::{Moment, WaitPolicy};
+use crate::time::Moment;
 
 /// It carries out the machine's actions, and decides nothing.
-pub struct JobHandle<'a> {
+pub struct JobHandle {
     pub processes: Processes,
-    script: Option<(&'a Script, Stderr)>,
     /// The signal of `--signal`, or TERM.
     stop_signal: i32,
+    is_tagged: bool,
     pub sockets: Option<SocketWatch>,
     /// What that had seen when the job ended.
     last_sockets: Option<JobSockets>,
@@ -92,69 +85,23 @@ pub fn variables(
     variables
 }
 
-impl<'a> JobHandle<'a> {
-    pub fn spawn(
-        plan: &Plan,
-        command: &CommandLine,
-        variables: Vec<(&'static str, Variable)>,
-        group: ProcessGroupPolicy,
-        inherited: &Inherited,
-        switch: &DeadManSwitch,
-    ) -> Result<Self, Failure> {
-        let program = command.argv[0].display();
-        let job = Command::spawn(&command.argv, variables, group, inherited, switch);
-        leave_callers_group(plan.invocation.options.wait);
-        let job = job.map_err(|error| {
-            let (failure, message) = command.explain(&error);
-            failed(failure, message)
-        })?;
-        report::step(format_args!("started {program}"));
-        Ok(Self::new(plan, Top::Command(job), None))
-    }
-
-    pub fn follow(
-        plan: &Plan,
-        script: &'a Script,
-        switch: &DeadManSwitch,
-    ) -> Result<Self, Failure> {
-        let stderr = follow::detach().map_err(|error| {
-            failed(
-                Failure::Internal,
-                format!("cannot detach from the script: {error}"),
-            )
-        })?;
-        switch.aim_at((!script.interactive).then_some(script.process.pid));
-        Ok(Self::new(plan, script.top(), Some((script, stderr))))
-    }
-
-    pub fn new(plan: &Plan, top: Top, script: Option<(&'a Script, Stderr)>) -> Self {
+impl JobHandle {
+    /// `ports` are where pglock finds PostgreSQL. The job began no earlier than `began_at`.
+    pub fn new(plan: &Plan, top: Top, spared: Spared, ports: Vec<u16>, began_at: Moment) -> Self {
+        let is_at_prompt = matches!(top, Top::Script { is_interactive, .. } if is_interactive);
+        let processes = Processes::new(top, spared.clone());
+        let reader = Reader::new(processes.covered(), spared, ports);
         Self {
-            processes: Processes::new(top, Spared::default()),
-            script,
-            stop_signal: plan.stop_signal(),
-            sockets: None,
+            processes,
+            stop_signal: plan.job.stop_signal.unwrap_or(SIGTERM),
+            is_tagged: plan.invocation.options.tag_sessions,
+            sockets: (!is_at_prompt).then(|| SocketWatch::new(reader, began_at)),
             last_sockets: None,
             may_have_sessions: false,
             pause: None,
             containers: Containers::default(),
             is_empty: false,
         }
-    }
-
-    pub fn watch_sockets(&mut self, ports: Vec<u16>, began_at: Moment) {
-        if let Top::Script {
-            is_interactive: true,
-            ..
-        } = self.processes.top
-        {
-            return;
-        }
-        let reader = Reader::new(
-            self.processes.covered(),
-            self.processes.spared.clone(),
-            ports,
-        );
-        self.sockets = Some(SocketWatch::new(reader, began_at));
     }
 
     /// For when the lock is free. A script that we have stopped cannot end its own tunnel.
@@ -324,23 +271,18 @@ impl<'a> JobHandle<'a> {
     }
 
     /// What the sessions of a command can be found by while its steps go on, unless it can have none.
-    pub fn commands_sockets(&mut self, end: JobEnd, is_tagged: bool) -> Option<Arc<JobSockets>> {
+    pub fn commands_sockets(&mut self, end: JobEnd) -> Option<Arc<JobSockets>> {
         let sockets = JobSockets {
             end,
             has_daemons: true,
             ..self.sockets.as_ref()?.so_far()
         };
-        self.may_have_sessions = sockets.may_have_sessions(is_tagged);
+        self.may_have_sessions = sockets.may_have_sessions(self.is_tagged);
         self.may_have_sessions.then(|| Arc::new(sockets))
     }
 
     /// The same for the whole job.
-    pub fn final_sockets(
-        &mut self,
-        end: JobEnd,
-        awaits_steps: bool,
-        is_tagged: bool,
-    ) -> Option<Arc<JobSockets>> {
+    pub fn final_sockets(&mut self, end: JobEnd, awaits_steps: bool) -> Option<Arc<JobSockets>> {
         let mut of_steps = Vec::new();
         if awaits_steps {
             for step in self.processes.steps(None) {
@@ -358,29 +300,7 @@ impl<'a> JobHandle<'a> {
         for socket in &mut sockets.sockets {
             socket.is_of_step = of_steps.contains(&socket.inode);
         }
-        self.may_have_sessions |= sockets.may_have_sessions(is_tagged);
+        self.may_have_sessions |= sockets.may_have_sessions(self.is_tagged);
         self.may_have_sessions.then(|| Arc::new(sockets.clone()))
     }
-
-    /// Before a message: has it go where the script's do, while the script is there to ask.
-    pub fn prepare_stderr(&self) {
-        if let Some((script, stderr)) = self.script {
-            script.borrow_stderr(stderr);
-        }
-    }
-}
-
-/// Gets out of reach of Ctrl-Z and of a KILL to the caller's group. From another session we
-/// also cannot keep that group from counting as orphaned, but a leader has to stay in the
-/// session to start its command there again.
-fn leave_callers_group(wait: WaitPolicy) {
-    let _ = match wait {
-        WaitPolicy::Leader => setpgid(Pid::this(), Pid::this()),
-        _ => setsid().map(drop),
-    };
-}
-
-pub fn failed(failure: Failure, message: String) -> Failure {
-    report::error(message);
-    failure
 }

@@ -2,25 +2,27 @@
 //! machine, and carries out the machine's actions. It never waits for the network or for stderr.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, setpgid, setsid};
 
 use super::channel::{MonitorsEnd, ToMonitor, ToParent};
-use super::job_handle::{self, JobHandle, failed};
+use super::job_handle::{self, JobHandle};
 use super::lock_handle::LockHandle;
 use super::machine::{Action, Event, Machine};
 use super::notify_relay::NotifyRelay;
-use super::plan::{Plan, Work};
+use super::plan::{CommandLine, Plan, Work};
 use super::real_system::RealSystem;
 use crate::connecting::last_answer_at;
 use crate::job;
-use crate::job::command::ProcessGroupPolicy;
+use crate::job::command::{Command, ProcessGroupPolicy};
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::pause::Pause;
+use crate::job::processes::Top;
 use crate::job::signals::{Inherited, Recipient, Signals};
 use crate::job::spared::{OwnServer, Spared};
 use crate::lock::messages::{LockEvent, Order, Progress};
@@ -33,9 +35,8 @@ use crate::report::log::LogEntry;
 use crate::report::run::RunReport;
 use crate::report::systemd::Systemd;
 use crate::report::{self, messages};
-use crate::script::follow::Script;
+use crate::script::follow::{self, Script, Stderr};
 use crate::script::tunnel;
-use crate::sessions::evidence::JobEnd;
 use crate::sessions::evidence::JobSockets;
 use crate::sys::{self, Variable, WakeTimer};
 use crate::time::{Moment, WaitPolicy};
@@ -59,8 +60,10 @@ struct Monitor<'a> {
     group: ProcessGroupPolicy,
     /// The script that `--hold` follows, until it ends.
     script: Option<&'a Script>,
+    /// What became of stderr, once we have detached from the script.
+    detached: Option<Stderr>,
     lock: LockHandle<RealSystem<'a>>,
-    job: Option<JobHandle<'a>>,
+    job: Option<JobHandle>,
     spared: Spared,
     /// Where the lock's server is found: the ports in the settings, and its own.
     ports: Vec<u16>,
@@ -125,6 +128,7 @@ impl<'a> Monitor<'a> {
                 Work::Script(script) => Some(script),
                 Work::Command(_) => None,
             },
+            detached: None,
             lock,
             job: None,
             spared: Spared::default(),
@@ -348,9 +352,9 @@ impl<'a> Monitor<'a> {
 
     fn report(&mut self, notice: Notice) {
         if messages::is_shown(&self.report.subject, &notice)
-            && let Some(job) = &self.job
+            && let (Work::Script(script), Some(stderr)) = (&self.plan.work, self.detached)
         {
-            job.prepare_stderr();
+            script.borrow_stderr(stderr);
         }
         self.report.tell(&notice);
     }
@@ -411,12 +415,21 @@ impl<'a> Monitor<'a> {
                 self.pending.push_back(job.kill(spares_clients));
             }
             (Action::EndCommandsSessions(end), Some(job)) => {
-                let is_tagged = self.plan.invocation.options.tag_sessions;
-                if let Some(sockets) = job.commands_sockets(end, is_tagged) {
+                if let Some(sockets) = job.commands_sockets(end) {
                     self.lock.order(Order::EndCommandsSessions(sockets));
                 }
             }
-            (Action::EndSessions { end, awaits_steps }, _) => self.end_sessions(end, awaits_steps),
+            (Action::EndSessions { end, awaits_steps }, job) => {
+                match job
+                    .as_mut()
+                    .and_then(|it| it.final_sockets(end, awaits_steps))
+                {
+                    Some(sockets) => self.lock.order(Order::EndSessions(sockets)),
+                    None => self
+                        .pending
+                        .push_back(Event::Lock(LockEvent::SessionsEnded)),
+                }
+            }
             (Action::DismissClients, _) => {
                 // A daemon that the job left on purpose is left alone.
                 self.switch.aim_at(None);
@@ -489,13 +502,10 @@ impl<'a> Monitor<'a> {
     }
 
     fn start_job(&mut self) -> Result<(), Failure> {
-        let (info, plan) = (self.lock_info().ok_or(Failure::Internal)?, self.plan);
-        self.lock.share_with_parent().map_err(|error| {
-            failed(
-                Failure::Internal,
-                format!("cannot share the connection with the parent: {error}"),
-            )
-        })?;
+        let info = self.lock_info().ok_or(Failure::Internal)?;
+        self.lock
+            .share_with_parent()
+            .map_err(|it| failed("cannot share the connection with the parent", it))?;
         // The progress line has to be gone before the command writes.
         report::flush(Duration::from_millis(100));
         self.publish_lock();
@@ -505,59 +515,53 @@ impl<'a> Monitor<'a> {
         self.report.command_starts();
         self.find_server();
         let began_at = Moment::now();
-        match &plan.work {
-            Work::Script(script) => {
-                self.job = Some(JobHandle::follow(plan, script, self.switch)?);
-                if let Some(parent) = &self.parent {
-                    parent.send(ToParent::Holding);
-                }
-                if let Some(socket) = self.lock.socket() {
-                    let until = self.machine.lock_deadline();
-                    self.spared.tunnel =
-                        tunnel::find(script.process.pid, socket, &self.spared, until);
-                }
-            }
-            Work::Command(command) => {
-                let database = self.lock.grant().map_or("", |grant| &grant.database);
-                let tag = plan.invocation.tag(info.keys[0].key, database);
-                let mut variables = job_handle::variables(&info, tag, &plan.invocation);
-                if let Some(relay) = &self.notify_relay {
-                    variables.push(("NOTIFY_SOCKET", Variable::Text(relay.address.clone())));
-                }
-                self.job = Some(JobHandle::spawn(
-                    plan,
-                    command,
-                    variables,
-                    self.group,
-                    &self.inherited,
-                    self.switch,
-                )?);
-            }
-        }
+        let top = match &self.plan.work {
+            Work::Script(script) => self.follow(script)?,
+            Work::Command(command) => self.spawn(command, &info)?,
+        };
+        let (spared, ports) = (self.spared.clone(), self.ports.clone());
+        self.job = Some(JobHandle::new(self.plan, top, spared, ports, began_at));
         self.publish_spared();
-        if let Some(job) = &mut self.job {
-            job.watch_sockets(self.ports.clone(), began_at);
-        }
         Ok(())
+    }
+
+    fn follow(&mut self, script: &Script) -> Result<Top, Failure> {
+        let stderr = follow::detach().map_err(|it| failed("cannot detach from the script", it))?;
+        self.detached = Some(stderr);
+        self.switch
+            .aim_at((!script.interactive).then_some(script.process.pid));
+        if let Some(parent) = &self.parent {
+            parent.send(ToParent::Holding);
+        }
+        if let Some(socket) = self.lock.socket() {
+            let until = self.machine.lock_deadline();
+            self.spared.tunnel = tunnel::find(script.process.pid, socket, &self.spared, until);
+        }
+        Ok(script.top())
+    }
+
+    fn spawn(&self, command: &CommandLine, info: &LockInfo) -> Result<Top, Failure> {
+        let (invocation, argv) = (&self.plan.invocation, &command.argv);
+        let database = self.lock.grant().map_or("", |grant| &grant.database);
+        let tag = invocation.tag(info.keys[0].key, database);
+        let mut variables = job_handle::variables(info, tag, invocation);
+        if let Some(relay) = &self.notify_relay {
+            variables.push(("NOTIFY_SOCKET", Variable::Text(relay.address.clone())));
+        }
+        let job = Command::spawn(argv, variables, self.group, &self.inherited, self.switch);
+        leave_callers_group(invocation.options.wait);
+        let job = job.map_err(|error| {
+            let (failure, message) = command.explain(&error);
+            report::error(message);
+            failure
+        })?;
+        report::step(format_args!("started {}", argv[0].display()));
+        Ok(Top::Command(job))
     }
 
     fn cancel_index_builds(&mut self, repack: Option<JobSockets>) {
         if let Some(sockets) = repack {
             self.lock.order(Order::CancelIndexBuilds(sockets.into()));
-        }
-    }
-
-    fn end_sessions(&mut self, end: JobEnd, awaits_steps: bool) {
-        let is_tagged = self.plan.invocation.options.tag_sessions;
-        match self
-            .job
-            .as_mut()
-            .and_then(|job| job.final_sockets(end, awaits_steps, is_tagged))
-        {
-            Some(sockets) => self.lock.order(Order::EndSessions(sockets)),
-            None => self
-                .pending
-                .push_back(Event::Lock(LockEvent::SessionsEnded)),
         }
     }
 
@@ -574,4 +578,19 @@ impl<'a> Monitor<'a> {
         self.report.run_ended();
         self.outcome = last.then_some(outcome);
     }
+}
+
+/// Gets out of reach of Ctrl-Z and of a KILL to the caller's group. From another session we
+/// also cannot keep that group from counting as orphaned, but a leader has to stay in the
+/// session to start its command there again.
+fn leave_callers_group(wait: WaitPolicy) {
+    let _ = match wait {
+        WaitPolicy::Leader => setpgid(Pid::this(), Pid::this()),
+        _ => setsid().map(drop),
+    };
+}
+
+fn failed(what: &str, error: impl Display) -> Failure {
+    report::error(format_args!("{what}: {error}"));
+    Failure::Internal
 }

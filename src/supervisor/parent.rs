@@ -113,20 +113,17 @@ impl Parent<'_> {
     /// may have almost run out. So there is no time for TERM.
     fn clean_up(self, detached: Option<Stderr>, signals: &mut Signals) -> ExitStatus {
         let mut ancestors = Vec::new();
-        let mut job = match (&self.plan.work, detached) {
+        let top = match (&self.plan.work, detached) {
             (Work::Script(script), Some(stderr)) => {
                 ancestors = ancestors::that_act_on_a_stop(script.process.pid);
-                JobHandle::new(self.plan, script.top(), Some((script, stderr)))
+                script.borrow_stderr(stderr);
+                script.top()
             }
-            _ => {
-                let command = Command::orphaned(self.switch.target());
-                JobHandle::new(self.plan, Top::Command(command), None)
-            }
+            _ => Top::Command(Command::orphaned(self.switch.target())),
         };
-        job.prepare_stderr();
-        job.processes.spared = self.spared.clone();
         let began_at = Moment(Process::find(Pid::this()).started);
-        job.watch_sockets(self.plan.login.settings.ports(), began_at);
+        let ports = self.plan.login.settings.ports();
+        let mut job = JobHandle::new(self.plan, top, self.spared.clone(), ports, began_at);
         // A frozen job does no more than a dead one, and its sockets can still be read.
         job.freeze(READ_BEFORE_SIGNAL, None);
         let has_container = job.containers.exist();

@@ -72,10 +72,6 @@ impl Plan {
         }
     }
 
-    pub(super) fn stop_signal(&self) -> i32 {
-        self.job.stop_signal.unwrap_or(libc::SIGTERM)
-    }
-
     pub(super) fn log(&self, entry: Option<LogEntry>, outcome: Outcome) {
         if let Some(log) = &self.log {
             log.append(
