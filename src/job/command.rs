@@ -21,23 +21,10 @@ const PIDS_AT_A_TIME: i32 = 1 << 16;
 /// How many children are reaped in one go even when a signal is overdue.
 const REAPED_AT_LEAST: usize = 32;
 
-#[derive(Clone, Copy)]
-pub enum ProcessGroupPolicy {
-    /// At a terminal the command stays in the caller's group, so that Ctrl-C, Ctrl-Z and `| less`
-    /// work.
-    Share(Pid),
-    /// Elsewhere it gets a group of its own, which can be killed in one call.
-    Own,
-}
-
-impl ProcessGroupPolicy {
-    pub fn choose() -> Self {
-        if has_terminal() {
-            Self::Share(getpgrp())
-        } else {
-            Self::Own
-        }
-    }
+/// At a terminal the command stays in the caller's group, so that Ctrl-C, Ctrl-Z and `| less` work.
+/// Elsewhere it gets a group of its own, which can be killed in one call.
+pub fn group_to_share() -> Option<Pid> {
+    has_terminal().then(getpgrp)
 }
 
 /// For [`Spared::inherited`].
@@ -65,22 +52,21 @@ impl Command {
     pub fn spawn(
         argv: &[OsString],
         variables: Vec<(&'static str, Variable)>,
-        policy: ProcessGroupPolicy,
+        shared_group: Option<Pid>,
         inherited: &Inherited,
         switch: &DeadManSwitch,
     ) -> io::Result<Self> {
         let launch = Launch {
-            group: match policy {
-                ProcessGroupPolicy::Share(group) => (group != getpgrp()).then_some(group),
-                ProcessGroupPolicy::Own => Some(Pid::from_raw(0)),
+            group: match shared_group {
+                Some(group) => (group != getpgrp()).then_some(group),
+                None => Some(Pid::from_raw(0)),
             },
             dead_man_switch: switch.ends(),
             dispositions: inherited.dispositions.clone(),
             mask: inherited.mask,
         };
         let pid = sys::spawn(argv, variables, launch)?;
-        let group = matches!(policy, ProcessGroupPolicy::Own).then_some(pid);
-        Ok(Self::new(Some(pid), group))
+        Ok(Self::new(Some(pid), shared_group.is_none().then_some(pid)))
     }
 
     /// The job as the parent inherits it from a monitor that died. `target` is the dead-man

@@ -1,7 +1,6 @@
 //! The event loop of the process that owns the job. It turns what happens into events for the
 //! machine, and carries out the machine's actions. It never waits for the network or for stderr.
 
-use std::collections::VecDeque;
 use std::fmt::Display;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
@@ -19,7 +18,7 @@ use super::plan::{CommandLine, Plan, Work};
 use super::real_system::RealSystem;
 use crate::connecting::last_answer_at;
 use crate::job;
-use crate::job::command::{Command, ProcessGroupPolicy};
+use crate::job::command::{Command, group_to_share};
 use crate::job::dead_man_switch::DeadManSwitch;
 use crate::job::pause::Pause;
 use crate::job::processes::Top;
@@ -48,7 +47,7 @@ struct Monitor<'a> {
     plan: &'a Plan,
     machine: Machine,
     /// Events that actions have led to.
-    pending: VecDeque<Event>,
+    pending: Vec<Event>,
     outcome: Option<Outcome>,
 
     /// `None` once the parent has died.
@@ -57,7 +56,8 @@ struct Monitor<'a> {
     inherited: Inherited,
     timer: WakeTimer,
     switch: &'a DeadManSwitch,
-    group: ProcessGroupPolicy,
+    /// The caller's, if the command is to share it.
+    group: Option<Pid>,
     /// The script that `--hold` follows, until it ends.
     script: Option<&'a Script>,
     /// What became of stderr, once we have detached from the script.
@@ -106,16 +106,15 @@ impl<'a> Monitor<'a> {
         // The rest of the set-up is done while the server starts a backend.
         let mut lock = LockHandle::new(RealSystem { plan, switch });
         lock.acquire(false)?;
-        let group = ProcessGroupPolicy::choose();
-        let at_terminal = matches!(group, ProcessGroupPolicy::Share(_));
-        let machine = Machine::new(plan.policy(at_terminal, inherited.ignored()));
+        let group = group_to_share();
+        let machine = Machine::new(plan.policy(group.is_some(), inherited.ignored()));
         sys::become_subreaper().context(job::NO_SUBREAPER)?;
         let is_leader = matches!(plan.invocation.options.wait, WaitPolicy::Leader);
         let systemd = Systemd::from_environment(plan.invocation.pid, is_leader);
         let mut monitor = Self {
             plan,
             machine,
-            pending: VecDeque::new(),
+            pending: Vec::new(),
             outcome: None,
             parent: Some(parent),
 
@@ -206,7 +205,7 @@ impl<'a> Monitor<'a> {
         let is_ready = |fd: BorrowedFd<'_>| ready.contains(&fd.as_raw_fd());
 
         if self.lock.notice_lost_outer_holder(is_ready) {
-            self.pending.push_back(Event::OuterHolderLost);
+            self.pending.push(Event::OuterHolderLost);
         }
         for event in self.lock.events() {
             self.on_lock_event(event);
@@ -221,9 +220,9 @@ impl<'a> Monitor<'a> {
                 job.processes.nested = control.clients().collect();
             }
             self.pending
-                .push_back(Event::NestedClients(control.clients().next().is_some()));
+                .push(Event::NestedClients(control.clients().next().is_some()));
             if control.is_asked_to_unlock() {
-                self.pending.push_back(Event::UnlockRequested);
+                self.pending.push(Event::UnlockRequested);
             }
         }
         let has_ended = |script: &mut &Script| match &script.end {
@@ -231,7 +230,7 @@ impl<'a> Monitor<'a> {
             None => !script.process.is_running(),
         };
         if self.script.take_if(has_ended).is_some() {
-            self.pending.push_back(Event::ScriptEnded);
+            self.pending.push(Event::ScriptEnded);
         }
         self.take_signals();
         if self.parent.is_some_and(|parent| is_ready(parent.as_fd())) {
@@ -241,12 +240,12 @@ impl<'a> Monitor<'a> {
             if let Event::CommandExited(_) = event {
                 self.report.command_ended();
             }
-            self.pending.push_back(event);
+            self.pending.push(event);
         }
         if let Some(job) = &mut self.job
             && self.machine.looks_for_steps()
         {
-            self.pending.push_back(job.steps(busy_until));
+            self.pending.push(job.steps(busy_until));
         }
         if let Some(relay) = &mut self.notify_relay {
             relay.pass_on();
@@ -274,8 +273,7 @@ impl<'a> Monitor<'a> {
         for signal in self.signals.take() {
             // That is how our timer and the parent wake us.
             if signal.number != libc::SIGCONT {
-                self.pending
-                    .push_back(Event::Signal(signal, Recipient::Monitor));
+                self.pending.push(Event::Signal(signal, Recipient::Monitor));
             }
         }
     }
@@ -290,7 +288,7 @@ impl<'a> Monitor<'a> {
                 Event::ParentDied
             }
         };
-        self.pending.push_back(event);
+        self.pending.push(event);
     }
 
     fn on_lock_event(&mut self, event: LockEvent) {
@@ -318,7 +316,7 @@ impl<'a> Monitor<'a> {
             self.report
                 .describe(*position, location, blocker.as_deref(), is_ancestor);
         }
-        self.pending.push_back(Event::Lock(event));
+        self.pending.push(Event::Lock(event));
     }
 
     /// Tells nested pglocks of the lock as it is now.
@@ -383,7 +381,7 @@ impl<'a> Monitor<'a> {
             (Action::Disconnect, _) => self.lock.disconnect(),
             (Action::StartJob, _) => {
                 if let Err(failure) = self.start_job() {
-                    self.pending.push_back(Event::StartFailed(failure));
+                    self.pending.push(Event::StartFailed(failure));
                 }
             }
             (Action::Forward(signal), Some(job)) => job.forward(signal),
@@ -395,7 +393,7 @@ impl<'a> Monitor<'a> {
                 let (pause, programs) =
                     Pause::begin(&mut job.processes, &self.ports, kill_deadline);
                 job.pause = Some(pause);
-                self.pending.push_back(Event::Paused(programs));
+                self.pending.push(Event::Paused(programs));
                 self.report.job_paused(true);
             }
             (Action::Resume, Some(job)) => {
@@ -404,7 +402,7 @@ impl<'a> Monitor<'a> {
             }
             (Action::Freeze { read_timeout }, Some(job)) => {
                 let took = job.freeze(read_timeout, kill_deadline);
-                self.pending.push_back(Event::Frozen(took));
+                self.pending.push(Event::Frozen(took));
             }
             (Action::SignalClients, Some(job)) => job.signal_clients(),
             (Action::SignalTree, Some(job)) => {
@@ -412,7 +410,7 @@ impl<'a> Monitor<'a> {
                 self.cancel_index_builds(repack);
             }
             (Action::KillTree { spares_clients }, Some(job)) => {
-                self.pending.push_back(job.kill(spares_clients));
+                self.pending.push(job.kill(spares_clients));
             }
             (Action::EndCommandsSessions(end), Some(job)) => {
                 if let Some(sockets) = job.commands_sockets(end) {
@@ -425,9 +423,7 @@ impl<'a> Monitor<'a> {
                     .and_then(|it| it.final_sockets(end, awaits_steps))
                 {
                     Some(sockets) => self.lock.order(Order::EndSessions(sockets)),
-                    None => self
-                        .pending
-                        .push_back(Event::Lock(LockEvent::SessionsEnded)),
+                    None => self.pending.push(Event::Lock(LockEvent::SessionsEnded)),
                 }
             }
             (Action::DismissClients, _) => {
@@ -481,7 +477,7 @@ impl<'a> Monitor<'a> {
     fn fail_to_acquire(&mut self, error: &anyhow::Error, failure: Failure) {
         report::error(format_args!("{error:#}"));
         self.pending
-            .push_back(Event::Lock(LockEvent::GaveUp(Outcome::Failed(failure))));
+            .push(Event::Lock(LockEvent::GaveUp(Outcome::Failed(failure))));
     }
 
     fn lock_info(&self) -> Option<LockInfo> {
