@@ -32,9 +32,7 @@ impl Machine {
                 Lock::Acquiring,
             ) => {
                 (self.run.taken_at, self.has_won) = (Some(taken_at), true);
-                self.lock = Lock::Held {
-                    last_ack_sent_at: sent_at,
-                };
+                (self.lock, self.run.last_ack_sent_at) = (Lock::Held, sent_at);
                 self.note_evidence(Evidence::ConfirmedAt(sent_at));
             }
             (LockEvent::Borrowed(_), Lock::Acquiring) => {
@@ -42,22 +40,12 @@ impl Machine {
             }
             (LockEvent::Recorded, _) => self.run.is_unfinished = true,
             (LockEvent::EndRecorded, _) => self.run.is_unfinished = false,
-            (LockEvent::Heartbeat { sent_at }, Lock::Held { .. }) => {
-                self.lock = Lock::Held {
-                    last_ack_sent_at: sent_at,
-                };
+            (LockEvent::Heartbeat { sent_at }, Lock::Held) => {
+                self.run.last_ack_sent_at = sent_at;
                 self.on_confirmed(sent_at);
             }
-            (
-                LockEvent::Heartbeat { sent_at },
-                Lock::Reclaiming {
-                    is_broken: false, ..
-                },
-            ) => {
-                self.lock = Lock::Reclaiming {
-                    last_ack_sent_at: sent_at,
-                    is_broken: false,
-                };
+            (LockEvent::Heartbeat { sent_at }, Lock::Reclaiming { is_broken: false }) => {
+                self.run.last_ack_sent_at = sent_at;
                 self.on_confirmed(sent_at);
                 if now.since(sent_at) < self.policy.lock.lease.until_reconnect() {
                     self.actions.push(Action::StopReclaiming);
@@ -89,7 +77,7 @@ impl Machine {
                 self.note_evidence(Evidence::Revoked);
                 self.reclaim(Some(LossReason::Revoked));
             }
-            (LockEvent::Disconnected(why), Lock::Held { .. } | Lock::Reclaiming { .. }) => {
+            (LockEvent::Disconnected(why), Lock::Held | Lock::Reclaiming { .. }) => {
                 self.on_connection_ended(now);
                 self.reclaim(Some(LossReason::Disconnected(why)));
             }
@@ -155,15 +143,10 @@ impl Machine {
                 | LockEvent::Reclaimed { .. }
                 | LockEvent::Revoked
                 | LockEvent::Taken,
-                Lock::Held { .. },
+                Lock::Held,
             ) => {}
             // The old backend no longer has the lock, whatever it answers.
-            (
-                LockEvent::Heartbeat { .. },
-                Lock::Reclaiming {
-                    is_broken: true, ..
-                },
-            ) => {}
+            (LockEvent::Heartbeat { .. }, Lock::Reclaiming { is_broken: true }) => {}
             // The last run's workers sent this before they were dropped.
             (
                 LockEvent::Heartbeat { .. }
@@ -179,9 +162,9 @@ impl Machine {
             // A worker wins or gives up only once, and releases only when ordered to.
             (
                 LockEvent::Acquired { .. } | LockEvent::Borrowed(_) | LockEvent::GaveUp(_),
-                Lock::Held { .. } | Lock::Borrowed | Lock::Reclaiming { .. },
+                Lock::Held | Lock::Borrowed | Lock::Reclaiming { .. },
             )
-            | (LockEvent::Released, Lock::Held { .. } | Lock::Reclaiming { .. }) => {}
+            | (LockEvent::Released, Lock::Held | Lock::Reclaiming { .. }) => {}
         }
     }
 
@@ -191,10 +174,7 @@ impl Machine {
 
     /// `failure` is `None` for a connection that is only silent.
     fn reclaim(&mut self, failure: Option<LossReason>) {
-        let (was_held, is_broken) = (matches!(self.lock, Lock::Held { .. }), failure.is_some());
-        let Some(last_ack_sent_at) = self.last_ack_sent_at() else {
-            return;
-        };
+        let (was_held, is_broken) = (matches!(self.lock, Lock::Held), failure.is_some());
         match failure {
             Some(reason) if !self.survives() => self.lose(reason),
             reason if self.survives() && was_held && self.run.loss.is_none() => {
@@ -204,16 +184,13 @@ impl Machine {
             }
             _ => {}
         }
-        self.lock = Lock::Reclaiming {
-            last_ack_sent_at,
-            is_broken,
-        };
+        self.lock = Lock::Reclaiming { is_broken };
         // Safeguard: the lock is taken back.
         self.actions.push(Action::Reclaim { is_broken });
     }
 
-    fn hold_again(&mut self, last_ack_sent_at: Moment) {
-        self.lock = Lock::Held { last_ack_sent_at };
+    fn hold_again(&mut self, sent_at: Moment) {
+        (self.lock, self.run.last_ack_sent_at) = (Lock::Held, sent_at);
         if self.survives() || self.run.loss.is_some() {
             self.report(Notice::Reclaimed {
                 survived: self.run.loss.is_none(),
@@ -248,10 +225,7 @@ impl Machine {
 
     pub fn last_ack_sent_at(&self) -> Option<Moment> {
         match self.lock {
-            Lock::Held { last_ack_sent_at }
-            | Lock::Reclaiming {
-                last_ack_sent_at, ..
-            } => Some(last_ack_sent_at),
+            Lock::Held | Lock::Reclaiming { .. } => Some(self.run.last_ack_sent_at),
             _ => None,
         }
     }
@@ -262,12 +236,8 @@ impl Machine {
 
     /// When to search for the primary on other connections. It may have hung, and been replaced.
     fn silence_deadline(&self) -> Option<Moment> {
-        let Lock::Held { last_ack_sent_at } = self.lock else {
-            return None;
-        };
-        self.run
-            .started
-            .then_some(last_ack_sent_at + self.policy.lock.lease.until_reconnect())
+        let is_watched = matches!(self.lock, Lock::Held) && self.run.started;
+        is_watched.then_some(self.run.last_ack_sent_at + self.policy.lock.lease.until_reconnect())
     }
 
     fn term_deadline(&self) -> Option<Moment> {
@@ -285,8 +255,8 @@ impl Machine {
     /// Whether a job may start now.
     pub(super) fn is_usable(&self, now: Moment) -> bool {
         match self.lock {
-            Lock::Held { last_ack_sent_at } => {
-                now.since(last_ack_sent_at) < self.policy.lock.lease.until_stale()
+            Lock::Held => {
+                now.since(self.run.last_ack_sent_at) < self.policy.lock.lease.until_stale()
                     && self.doubt(now).is_none()
             }
             Lock::Borrowed => true,
@@ -364,28 +334,19 @@ impl Machine {
         let lease = self.policy.lock.lease;
         let (give_up_at, was_held) = match self.lock {
             // By then the server has let go by itself.
-            Lock::Held { last_ack_sent_at }
-            | Lock::Reclaiming {
-                last_ack_sent_at,
-                is_broken: false,
-            } if is_sound => (last_ack_sent_at + lease.ttl, true),
+            Lock::Held | Lock::Reclaiming { is_broken: false } if is_sound => {
+                (self.run.last_ack_sent_at + lease.ttl, true)
+            }
             Lock::Reclaiming { .. } => (now + CLOSE_TIMEOUT, is_sound),
             _ => (now + CLOSE_TIMEOUT, false),
         };
-        let hand_over = self.survives()
-            && matches!(self.lock, Lock::Held { .. })
-            && !self.run.was_reclaimed_late;
+        let hand_over =
+            self.survives() && matches!(self.lock, Lock::Held) && !self.run.was_reclaimed_late;
         self.actions.push(Action::Release(Release {
             after_job: self.run.started,
             hand_over,
         }));
-        let has_two_connections = matches!(
-            self.lock,
-            Lock::Reclaiming {
-                is_broken: false,
-                ..
-            }
-        );
+        let has_two_connections = matches!(self.lock, Lock::Reclaiming { is_broken: false });
         self.lock = Lock::Releasing {
             give_up_at,
             was_held,

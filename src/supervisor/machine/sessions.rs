@@ -85,8 +85,7 @@ impl Machine {
 
     /// When to say that the server does not answer.
     fn out_of_reach_at(&self, wait: SessionWait) -> Option<Moment> {
-        let is_due =
-            wait.may_have_sql && !wait.can_only_wait && !matches!(self.lock, Lock::Held { .. });
+        let is_due = wait.may_have_sql && !wait.can_only_wait && !matches!(self.lock, Lock::Held);
         is_due.then_some(wait.last_news_at + SESSIONS_TIMEOUT)
     }
 

@@ -35,6 +35,9 @@ pub struct Machine {
 #[derive(Default)]
 pub(super) struct Run {
     pub(super) taken_at: Option<Moment>,
+    /// When the last statement was sent that found the lock held. The lease counts from there: the
+    /// server's timer started no earlier, so our count can only be early.
+    pub(super) last_ack_sent_at: Moment,
     /// The end of `--max-runtime`.
     pub(super) runs_until: Option<Moment>,
     /// Why the lock can no longer be relied on. Taking it back does not clear this.
@@ -83,20 +86,15 @@ pub(super) struct Run {
     pub(super) unlock_requested: bool,
 }
 
-/// `last_ack_sent_at` is when the last statement was sent that found the lock held. The lease
-/// counts from there: the server's timer started no earlier, so our count can only be early.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Lock {
     /// A worker is waiting for it, or for an earlier job to be over.
     Acquiring,
-    Held {
-        last_ack_sent_at: Moment,
-    },
+    Held,
     /// Outer holders have all of it.
     Borrowed,
     /// The connection is broken or silent, and a second worker is after the lock.
     Reclaiming {
-        last_ack_sent_at: Moment,
         is_broken: bool,
     },
     Releasing {
