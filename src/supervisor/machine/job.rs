@@ -5,7 +5,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use super::events::{Action, WorkKind};
-use super::state::{JobState, Lock, Machine, ParentSync};
+use super::state::{JobState, Lock, Machine, ParentSync, earliest};
 use crate::notice::Notice;
 use crate::outcome::{Failure, LossReason, Outcome};
 use crate::time::Moment;
@@ -78,13 +78,7 @@ impl Machine {
     }
 
     pub(super) fn is_at_terminal(&self) -> bool {
-        matches!(
-            self.policy.work,
-            WorkKind::Command {
-                at_terminal: true,
-                ..
-            }
-        )
+        self.policy.work == WorkKind::Command { at_terminal: true }
     }
 
     fn watch_script(&mut self, now: Moment) {
@@ -253,17 +247,13 @@ impl Machine {
                 sync: ParentSync::Until(until),
                 ..
             } => Some(until),
-            JobState::Running { .. } => self
-                .run
-                .runs_until
-                .into_iter()
-                .chain(self.run.remind_at)
-                .chain(
-                    self.run
-                        .give_up_container_at
-                        .filter(|&at| self.last_tick_at < at),
-                )
-                .min(),
+            JobState::Running { .. } => earliest([
+                self.run.runs_until,
+                self.run.remind_at,
+                self.run
+                    .give_up_container_at
+                    .filter(|&at| self.last_tick_at < at),
+            ]),
             JobState::Exited { .. } => self.run.runs_until,
             JobState::AwaitingSteps { .. } => self.steps_deadline(),
             JobState::Stopping { next_poll, .. } => Some(next_poll),

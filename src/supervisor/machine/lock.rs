@@ -5,7 +5,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use super::events::Action;
-use super::state::{Evidence, JobState, Lock, Machine};
+use super::state::{Evidence, JobState, Lock, Machine, earliest};
 use crate::lock::messages::{LockEvent, Release};
 use crate::notice::Notice;
 use crate::outcome::{Failure, LossReason, Outcome};
@@ -279,13 +279,13 @@ impl Machine {
     /// When to stop trying to record the run's end. Once the lease is over, it would spare a
     /// successor nothing.
     pub(super) fn end_deadline(&self, now: Moment) -> Moment {
-        let earliest = now + SHORTEST_END_TIMEOUT;
+        let soonest = now + SHORTEST_END_TIMEOUT;
         let is_urgent = self.run.is_hurried || (self.shutdown.is_some() && !self.run.started);
         match self.last_ack_sent_at() {
             Some(sent_at) if !is_urgent => {
-                earliest.max(sent_at + self.policy.lock.lease.until_expiry())
+                soonest.max(sent_at + self.policy.lock.lease.until_expiry())
             }
-            _ => earliest,
+            _ => soonest,
         }
     }
 
@@ -408,14 +408,11 @@ impl Machine {
             (Lock::Acquiring, _) => self.overtime_deadline(),
             _ => None,
         };
-        [
+        earliest([
             step,
             self.silence_deadline(),
             self.pause_deadline(self.last_tick_at),
             self.term_deadline(),
-        ]
-        .into_iter()
-        .flatten()
-        .min()
+        ])
     }
 }

@@ -71,9 +71,6 @@ impl Machine {
 
     /// When the next [`Event::Tick`] is due, if nothing happens before.
     pub fn next_deadline(&self) -> Option<Moment> {
-        self.lock_deadline()
-            .into_iter()
-            .chain(self.job_deadline())
-            .min()
+        state::earliest([self.lock_deadline(), self.job_deadline()])
     }
 }

@@ -4,7 +4,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use super::events::Action;
-use super::state::{JobState, Lock, Machine, SessionWait};
+use super::state::{JobState, Lock, Machine, SessionWait, earliest};
 use crate::notice::Notice;
 use crate::outcome::{Outcome, shell_status};
 use crate::sessions::cleanup::CleanupNotice;
@@ -101,23 +101,15 @@ impl Machine {
                 Some(timeout.max(renewed_at + self.policy.lock.lease.until_expiry()))
             }
         };
-        silence.into_iter().chain(wait.give_up_at).min()
+        earliest([silence, wait.give_up_at])
     }
 
     pub(super) fn sessions_deadline(&self, wait: SessionWait) -> Option<Moment> {
-        let runs_until = if wait.is_patient() {
-            self.run.runs_until
-        } else {
-            None
-        };
-        [
+        earliest([
             self.out_of_reach_at(wait),
             self.giving_up_at(wait),
-            runs_until,
-        ]
-        .into_iter()
-        .flatten()
-        .min()
+            self.run.runs_until.filter(|_| wait.is_patient()),
+        ])
     }
 
     pub(super) fn on_sessions_remain(&mut self, now: Moment, can_only_wait: bool) {

@@ -221,3 +221,7 @@ impl Machine {
         self.actions.push(Action::Report(notice));
     }
 }
+
+pub(super) fn earliest<const N: usize>(deadlines: [Option<Moment>; N]) -> Option<Moment> {
+    deadlines.into_iter().flatten().min()
+}
