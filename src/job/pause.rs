@@ -89,7 +89,7 @@ fn connections(pid: Pid, ports: &[u16]) -> Vec<u64> {
     let tcp = sys::tcp_sockets().unwrap_or_default();
     let unix = sys::unix_sockets().unwrap_or_default();
     let port_of = |inode: u64| match unix.get(&inode) {
-        Some(socket) => unix.get(&socket.peer_inode)?.postgres_port(),
+        Some(socket) => sys::postgres_port(&unix.get(&socket.peer_inode)?.name),
         None => Some(tcp.iter().find(|it| it.inode == inode)?.peer.port()),
     };
     let mut inodes = sys::process_sockets(pid).unwrap_or_default();

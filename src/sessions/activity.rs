@@ -338,6 +338,11 @@ impl Session {
             .is_some_and(|it| it.overlaps(socket.opened_after - TICK, latest))
     }
 
+    /// Whether its statement began between these, for all that we can see.
+    pub fn may_have_begun(&self, from: Moment, to: Moment) -> bool {
+        self.began.is_none_or(|began| began.overlaps(from, to))
+    }
+
     /// Whether it runs a statement that could be a job's.
     pub fn is_running(&self) -> bool {
         self.is_active && !self.is_pglock

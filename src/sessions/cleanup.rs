@@ -220,14 +220,14 @@ impl Cleanup {
         if is_first && let Some(job) = &mut self.job {
             job.trace(&sessions, backend);
         }
-        let mut matches = self.find(&sessions);
+        let mut matches = matching::find(&sessions, self.job.as_ref(), &self.tags);
         if is_quick
             && sessions.all.iter().any(|it| {
                 it.is_busy && (it.has_tag(&self.tags) || matches.verdicts.contains_key(&it.id.pid))
             })
         {
             sessions = Sessions::read(backend, self.clock, true)?;
-            matches = self.find(&sessions);
+            matches = matching::find(&sessions, self.job.as_ref(), &self.tags);
         }
         self.targets.follow(&sessions);
         // A pooler takes a moment to pass a statement on, and to close a dead client's connection.
@@ -250,10 +250,6 @@ impl Cleanup {
                 .retain(|it| !blocked.contains(&it.session.id.pid));
         }
         Ok(())
-    }
-
-    fn find(&self, sessions: &Sessions) -> Matches {
-        matching::find(sessions, self.job.as_ref(), &self.tags)
     }
 
     fn note_sockets(&mut self) {

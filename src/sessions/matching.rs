@@ -89,10 +89,7 @@ fn judge_tagged(
     let was_open = |it: &JobSocket| it.is_recent && was_awaiting(it, session, is_stopped);
     let may_have_sent = |it: &JobSocket| {
         let closed_by = it.closed_by.unwrap_or(job.ended_at);
-        was_awaiting(it, session, false)
-            || session
-                .began
-                .is_none_or(|began| began.overlaps(it.last_open_at, closed_by))
+        was_awaiting(it, session, false) || session.may_have_begun(it.last_open_at, closed_by)
     };
     let sockets = || {
         job.sockets
@@ -122,9 +119,7 @@ fn was_awaiting(socket: &JobSocket, session: &Session, is_stopped: bool) -> bool
         Some(it) => (it.sent_at - TICK, socket.last_open_at),
         None => (socket.opened_after, socket.last_open_at),
     };
-    session
-        .began
-        .is_none_or(|began| began.overlaps(since, until))
+    session.may_have_begun(since, until)
 }
 
 #[cfg(test)]

@@ -92,10 +92,7 @@ impl<'a> Scene<'a> {
     fn wait_for_all_since(&self, since: Moment, matches: &mut Matches) {
         let last_start = self.job.ended_at + IN_FLIGHT;
         for session in &self.running {
-            if session
-                .began
-                .is_none_or(|began| began.overlaps(since, last_start))
-            {
+            if session.may_have_begun(since, last_start) {
                 matches.add(session, Verdict::Possible);
             }
         }

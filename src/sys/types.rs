@@ -71,13 +71,7 @@ pub struct UnixSocket {
     pub name: Vec<u8>,
 }
 
-impl UnixSocket {
-    /// The port in a name such as `/tmp/.s.PGSQL.5432`.
-    pub fn postgres_port(&self) -> Option<u16> {
-        postgres_port(&self.name)
-    }
-}
-
+/// The port in a name such as `/tmp/.s.PGSQL.5432`.
 pub fn postgres_port(socket_name: &[u8]) -> Option<u16> {
     let name = String::from_utf8_lossy(socket_name);
     let (_, port) = name.rsplit_once(".s.PGSQL.")?;

@@ -240,7 +240,7 @@ fn unix_connection(
 ) -> Result<JobSocket, OtherSocket> {
     match all.get(&socket.peer_inode) {
         _ if !socket.name.is_empty() => Err(OtherSocket::Irrelevant),
-        Some(peer) if peer.postgres_port().is_some() => Ok(JobSocket {
+        Some(peer) if sys::postgres_port(&peer.name).is_some() => Ok(JobSocket {
             address: SocketAddress::Unix {
                 name: peer.name.clone(),
             },
