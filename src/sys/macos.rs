@@ -1,12 +1,11 @@
 //! What macOS can do of `linux/`. With no list of descendants, callers use the process group.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ffi::CStr;
 use std::io;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -84,10 +83,6 @@ impl WakeTimer {
 }
 
 pub fn limit_retransmit_backoff(_socket: BorrowedFd<'_>, _give_up_after: Duration) {}
-
-pub fn process_file(_pid: Pid, _name: &str) -> Option<PathBuf> {
-    None
-}
 
 fn bsd_info(pid: Pid) -> Option<libc::proc_bsdinfo> {
     let mut info = MaybeUninit::<libc::proc_bsdinfo>::zeroed();
@@ -185,10 +180,6 @@ pub fn control_address(name: &str) -> nix::Result<UnixAddr> {
     UnixAddr::new(format!("/tmp/.pglock.{name}").as_str())
 }
 
-pub fn children(_pid: Pid) -> Option<Vec<Pid>> {
-    None
-}
-
 pub fn process_name(pid: Pid) -> Option<String> {
     let name = bsd_info(pid)?.pbi_comm.map(|byte| byte as u8);
     Some(
@@ -201,23 +192,11 @@ pub fn process_name(pid: Pid) -> Option<String> {
 
 pub fn set_process_name(_name: &CStr) {}
 
-pub fn thread_names(_pid: Pid) -> Vec<String> {
-    Vec::new()
-}
-
 pub fn copy_descriptor(_pid: Pid, _descriptor: i32) -> Option<OwnedFd> {
     None
 }
 
 pub fn socket_descriptors(_pid: Pid) -> Option<Vec<(i32, u64)>> {
-    None
-}
-
-pub fn shares_our_network(_pid: Pid) -> bool {
-    true
-}
-
-pub fn process_text(_pid: Pid, _name: &str) -> Option<String> {
     None
 }
 
@@ -244,14 +223,6 @@ impl SocketDiagnostics {
 
 pub fn tcp_sockets() -> Option<Vec<TcpSocket>> {
     None
-}
-
-pub fn tcp_fin_timeout() -> Duration {
-    Duration::from_secs(60)
-}
-
-pub fn tcp_sockets_not_interactive() -> HashSet<u64> {
-    HashSet::new()
 }
 
 pub fn unix_sockets() -> Option<HashMap<u64, UnixSocket>> {

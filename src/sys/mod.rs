@@ -7,6 +7,7 @@ mod descriptors;
 #[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "macos.rs")]
 mod os;
+mod proc_files;
 mod process;
 mod signals;
 mod threads;
@@ -18,6 +19,7 @@ use std::net::SocketAddr;
 pub use descriptors::*;
 use nix::unistd::{Pid, gethostname};
 pub use os::*;
+pub use proc_files::*;
 pub use process::*;
 pub use signals::*;
 pub use threads::*;

@@ -19,6 +19,8 @@ pub use proc::*;
 pub use socket_tables::*;
 pub use sockets::*;
 
+use super::proc_files::process_text;
+
 pub const CLOCK: ClockId = ClockId::CLOCK_BOOTTIME;
 pub const HAS_SUBREAPER: bool = true;
 /// Where the system's root certificates may be, beside the places that openssl-probe knows.

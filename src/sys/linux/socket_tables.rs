@@ -1,7 +1,7 @@
 //! What the kernel tells of every process's sockets, in /proc/net and by sock_diag(7).
 
-use std::collections::{HashMap, HashSet};
-use std::fs::{self, File};
+use std::collections::HashMap;
+use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -60,31 +60,6 @@ fn tcp_state(number: u8) -> TcpState {
         Some(net::TcpState::FinWait1 | net::TcpState::FinWait2) => TcpState::ClosedHere,
         _ => TcpState::Other,
     }
-}
-
-/// How long the kernel remembers a connection that only this end has closed.
-pub fn tcp_fin_timeout() -> Duration {
-    let setting = fs::read_to_string("/proc/sys/net/ipv4/tcp_fin_timeout").unwrap_or_default();
-    Duration::from_secs(setting.trim().parse().unwrap_or(60))
-}
-
-/// The inodes of the TCP sockets that are known not to be in interactive mode, which the kernel's
-/// proc_net_tcp document calls pingpong. A socket enters it by sending right after it has received,
-/// and leaves it by receiving and then sending nothing for some 40 ms.
-pub fn tcp_sockets_not_interactive() -> HashSet<u64> {
-    // `procfs` does not parse this far.
-    let inode_unless_interactive = |line: &str| {
-        let columns: Vec<&str> = line.split_whitespace().collect();
-        let ack_flags: u32 = columns.get(14)?.parse().ok()?;
-        let inode: u64 = columns[9].parse().ok()?;
-        (ack_flags & 1 == 0).then_some(inode)
-    };
-    let mut inodes = HashSet::new();
-    for table in ["/proc/net/tcp", "/proc/net/tcp6"] {
-        let text = fs::read_to_string(table).unwrap_or_default();
-        inodes.extend(text.lines().filter_map(inode_unless_interactive));
-    }
-    inodes
 }
 
 /// A netlink socket for sock_diag(7).
