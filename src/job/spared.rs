@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use nix::unistd::{Pid, getpgid};
+use nix::unistd::{Pid, getpgid, getsid};
 
 use super::programs::Program;
 use crate::sys::{self, Process};
@@ -71,6 +71,11 @@ impl Spared {
         };
         match Program::of(pid) {
             Program::PgCtl => self.includes_pg_ctl,
+            Program::Shell | Program::Postgres
+                if self.includes_pg_ctl && is_starting_server(pid) =>
+            {
+                true
+            }
             Program::Postgres => server.includes(pid),
             _ => false,
         }
@@ -91,6 +96,17 @@ impl Spared {
             .as_ref()
             .is_some_and(|server| getpgid(Some(server.postmaster)) == Ok(group))
     }
+}
+
+/// pg_ctl starts a server by `sh -c 'exec "…/postgres" …'` in a new session, and with `-W` exits at
+/// once. A process shows no arguments in the middle of an exec.
+fn is_starting_server(pid: Pid) -> bool {
+    getsid(Some(pid)) == Ok(pid)
+        && match sys::arguments(pid).as_deref() {
+            Some([]) => true,
+            Some([_, _, line]) => line.starts_with("exec \"") && line.contains("/postgres\" "),
+            _ => false,
+        }
 }
 
 fn working_directory(pid: Pid) -> Option<PathBuf> {

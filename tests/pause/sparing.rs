@@ -138,6 +138,8 @@ fn a_job_that_restarts_the_locks_server_leaves_it_up() {
         format!("pglock 1 -c \"{restart} | tee said; gate job\""),
         format!("pglock --signal INT 1 -c \"{restart}; gate job\""),
         format!("pglock 1 -c \"{restart} -W; gate job\""),
+        // The shell that starts the server outlives pg_ctl.
+        format!("pglock 1 -c \"{restart} -W -o '\\$(sleep 1)'; gate job\""),
         format!("pglock --hold 1; {restart}; gate job; exit"),
     ];
     in_parallel(lines, |line| {
