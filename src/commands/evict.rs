@@ -83,8 +83,8 @@ fn explain(holder: &Entry, obstacle: Obstacle) -> String {
         (Obstacle::NoPglock, None) => {
             "was left alone; find it in pg_prepared_xacts, and commit it or roll it back".into()
         }
-        (Obstacle::NotStarted, _) => "was left alone: it had not started its job, and evicting it \
-             would have begun its wait for the unconfirmed run again"
+        (Obstacle::NotStarted, _) => "has not let go: it has probably not started its job, and is \
+             waiting for the unconfirmed run"
             .into(),
         (Obstacle::Silent, _) => "has not let go, nor sent anything since it was asked: it is \
              probably cut off from the server; the key is freed when its --ttl runs out"

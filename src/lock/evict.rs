@@ -88,7 +88,7 @@ pub struct Eviction {
 #[derive(Clone, Copy)]
 pub enum Obstacle {
     NoPglock,
-    /// It is waiting for an unconfirmed run. Evicting it would begin that wait again.
+    /// A leader first waits out an unconfirmed run.
     NotStarted,
     /// It has sent nothing since it was asked.
     Silent,
@@ -123,11 +123,7 @@ pub fn evict(
     };
     let first = evictor.holders()?;
     let began = Moment::now();
-    let (starting, started): (Vec<&Entry>, Vec<&Entry>) = first
-        .iter()
-        .filter(|holder| holder.identity().is_some())
-        .partition(|holder| awaited_by(holder, &first, &runs).is_some());
-    evictor.ask(started.into_iter())?;
+    evictor.ask(first.iter().filter(|holder| holder.identity().is_some()))?;
     for run in runs
         .iter()
         .filter(|run| !first.iter().any(|holder| run.is_held_by(holder)))
@@ -168,10 +164,10 @@ pub fn evict(
 
     let mut remaining = Vec::new();
     for holder in &holders {
-        if evictor.has_asked(holder) {
-            remaining.push((holder.clone(), evictor.obstacle(holder, began)?));
-        } else if starting.iter().any(|it| has_same_name(it, holder)) {
+        if evictor.has_asked(holder) && awaited_by(holder, &holders, &runs).is_some() {
             remaining.push((holder.clone(), Obstacle::NotStarted));
+        } else if evictor.has_asked(holder) {
+            remaining.push((holder.clone(), evictor.obstacle(holder, began)?));
         } else if first
             .iter()
             .any(|it| it.identity().is_none() && it.backend == holder.backend)

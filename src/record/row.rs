@@ -51,7 +51,9 @@ pub fn awaited_by<'a>(
     holders: &[Entry],
     runs: &'a [Unfinished],
 ) -> Option<&'a Unfinished> {
-    let has_started = holder.message().is_some() || runs.iter().any(|run| run.is_held_by(holder));
+    let has_started = holder.message().is_some()
+        || holder.held.is_some()
+        || runs.iter().any(|run| run.is_held_by(holder));
     if holder.state != State::Held || holder.identity().is_none() || has_started {
         return None;
     }

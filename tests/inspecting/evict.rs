@@ -200,7 +200,7 @@ fn with_the_record_it_waits_for_a_survivor_that_is_reconnecting() {
 }
 
 #[test]
-fn a_follower_that_waits_for_a_dead_leader_is_listed_as_such_and_left_alone() {
+fn a_follower_that_waits_for_a_dead_leader_is_listed_as_such_and_keeps_its_place() {
     let server = Server::with_record();
     server.sql("CREATE ROLE odd LOGIN");
     let leader = server.hold("--leader --survive 3m 1", "leader");
@@ -227,7 +227,7 @@ fn a_follower_that_waits_for_a_dead_leader_is_listed_as_such_and_left_alone() {
     let said = server
         .run("pglock -w 2 --evict 1")
         .exits(1)
-        .says("was left alone")
+        .says("not started its job")
         .stderr;
     assert!(server.holders(1) == backend && !follower.stderr().contains("evicted"));
     let statement = said
@@ -235,4 +235,43 @@ fn a_follower_that_waits_for_a_dead_leader_is_listed_as_such_and_left_alone() {
         .find_map(|line| line.split_once("that run with: "));
     server.sql(statement.unwrap().1);
     server.await_file("follower.in");
+}
+
+#[test]
+fn a_dead_hosts_run_shields_no_other_holder_and_is_waited_for_only_once() {
+    let cases = [
+        "--no-record 1 gate job",
+        "1 gate job",
+        "--leader 1 gate job",
+    ];
+    in_parallel(cases, |line| {
+        let server = Server::with_record();
+        server.sql("CREATE ROLE odd LOGIN");
+        server.sql(
+            "INSERT INTO pglock.runs (run, key, mode, lease) VALUES (gen_random_uuid(), 1, 'exclusive', '5 s')",
+        );
+        let holder = server.start(&format!("pglock {line}"));
+        let starts_at_once = line.contains("--no-record");
+        if starts_at_once {
+            server.await_file("job.in");
+            until("another role sees that the job runs", || {
+                server
+                    .ok("pglock -U odd -d postgres --list 1")
+                    .contains(" held ")
+            });
+        } else {
+            holder.await_stderr("recorded no end");
+        }
+        server
+            .run("pglock --evict 1")
+            .exits(0)
+            .says("evicted pglock");
+        if line.contains("--leader") {
+            server.await_file("job.in");
+            assert_eq!(holder.stderr().matches("recorded no end").count(), 1);
+        } else {
+            holder.finish().exits(75).says("evicted");
+            assert_eq!(server.has("job.in"), starts_at_once);
+        }
+    });
 }

@@ -64,6 +64,8 @@ pub struct Win {
     pub young_until: Option<Moment>,
     /// When the last statement was sent that confirmed the lock, with nobody wanting it back.
     pub checked_at: Option<Moment>,
+    /// Whether that statement found `--evict` asking us to let go.
+    pub is_evicted: bool,
 }
 
 impl Win {
@@ -321,6 +323,7 @@ impl Predecessors {
             unfinished: Vec::new(),
             young_until: None,
             checked_at: None,
+            is_evicted: false,
         }
     }
 }

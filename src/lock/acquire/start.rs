@@ -14,7 +14,7 @@ use crate::lock::messages::LockEvent;
 use crate::notice::{Delay, Notice};
 use crate::record::own::OwnRows;
 use crate::sessions::cleanup::CleanupProgress;
-use crate::time::Moment;
+use crate::time::{Moment, WaitPolicy};
 
 /// How often a winner checks for a holder that wants the lock back, at first and in a long delay.
 const CHECK_PERIODS: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(200)];
@@ -70,16 +70,19 @@ impl Waiter<'_> {
                 self.predecessors.on_refused();
                 return Ok(None);
             }
-            Err(AcquireError::Cancelled) => {
+            Err(error @ (AcquireError::Cancelled | AcquireError::Evicted)) => {
                 // If it fails, the next run waits for longer.
                 let _ = hand_on_wait(attempt, &win);
-                return Err(AcquireError::Cancelled);
+                return Err(error);
             }
             Err(error) => return Err(error),
         }
 
         // The last job is over, so whatever blocks from here on keeps no holder from its key.
         self.mark_waited_out(attempt, &win)?;
+        if win.is_evicted {
+            return Err(AcquireError::Evicted);
+        }
         self.end_earlier_sessions(attempt, &win)?;
         // Safeguard: the winner of a key looks for runs with its ID.
         if !is_recorded {
@@ -132,7 +135,10 @@ impl Waiter<'_> {
             }
             let sent_before = self.now();
             let check = attempt.server.check(&win.held.all_keys())?;
-            if check.is_evicted {
+            win.is_evicted = check.is_evicted;
+            // A leader would only come back to wait for an unfinished run, so it does that first.
+            let stays = self.options().wait == WaitPolicy::Leader && !win.unfinished.is_empty();
+            if win.is_evicted && !stays {
                 return Err(AcquireError::Evicted);
             }
             // Safeguard: the lock is given back to a holder that has lost its connection.

@@ -84,7 +84,16 @@ impl Holding for RealServer<'_> {
         let invocation = self.invocation;
         if self.timestamps.is_none() {
             let timeout = invocation.options.lease.diagnostic_timeout();
-            self.timestamps = Some(take_timestamps(self.backend()?, lock, timeout)?);
+            let backend = self.backend()?;
+            // With no row, only the timestamp shows another role that the job has started.
+            let is_needed = invocation.options.no_record
+                || backend.server.pooled
+                || lock.taken_at.0.abs_diff(backend.connected_at.0) >= TIMESTAMP_PRECISION;
+            self.timestamps = Some(if is_needed {
+                take_timestamps(backend, lock, timeout)?
+            } else {
+                Vec::new()
+            });
         }
         let backend = self.backend()?;
         // A character that the database's encoding lacks would fail the statement.
@@ -181,17 +190,12 @@ fn settle_in(backend: &mut Backend, lock: &OwnLock, timeout: Duration) -> Result
 }
 
 /// Takes the locks that tell `--list` when the keys were taken, which the server does not record.
-/// Returns them. There are none if they are not needed, or if the server declines.
+/// Returns them. There are none if the server declines.
 fn take_timestamps(
     backend: &mut Backend,
     lock: &OwnLock,
     timeout: Duration,
 ) -> Result<Vec<Key>, DbError> {
-    if !backend.server.pooled
-        && lock.taken_at.0.abs_diff(backend.connected_at.0) < TIMESTAMP_PRECISION
-    {
-        return Ok(Vec::new());
-    }
     let keys = lock.set.all_keys();
     let in_transaction = backend.has_transaction_locks();
     let function = sql::lock_function(in_transaction);
