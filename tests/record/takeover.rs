@@ -98,3 +98,32 @@ fn the_wait_ends_with_the_period() {
         .is_silent();
     assert!(!server.has("ran"));
 }
+
+#[test]
+fn not_from_a_run_so_long_that_a_second_would_keep_the_next_period_out() {
+    let server = Server::with_record();
+    let _first = server.start("pglock --once-per 1month 1 -c 'gate first; exit 3'");
+    server.await_file("first.in");
+    let host = waiter(&server, "touch ran");
+    server.sql("UPDATE pglock.runs SET started = now() - interval '16 days'");
+    server.open("first");
+    host.finish().exits(3);
+    assert!(!server.has("ran"));
+}
+
+#[test]
+fn hosts_that_lose_after_an_outage_skip_the_period_as_usual() {
+    let server = Server::with_record();
+    server.control("stop");
+    let line = "pglock -v --lock-delay 2 --once-per 1month 1 -c 'echo A >>log'";
+    let mut hosts = [(); 3].map(|()| server.start(line));
+    // That is longer than a holder gets to start its run.
+    throughout(seconds(6), "they keep trying", || {
+        hosts.iter_mut().all(Process::is_running)
+    });
+    server.control("start");
+    for host in hosts {
+        host.finish().exits(0);
+    }
+    assert_eq!(server.read("log"), "A\n");
+}

@@ -11,7 +11,7 @@ use crate::list::blocker::Blocker;
 use crate::list::entry::State;
 use crate::list::inspect::Whom;
 use crate::notice::Notice;
-use crate::record::period;
+use crate::record::period::{self, Period};
 use crate::record::row::{self, PastRun, Precedent};
 
 /// How long a winner with nothing to wait for may take to write its row.
@@ -80,7 +80,11 @@ impl Waiter<'_> {
     /// Otherwise each waiting host would repeat a failure in turn, or undo an operator's eviction.
     fn takes_over_from(&self, run: &PastRun) -> bool {
         let has_timed_out = run.outcome == "stopped" && run.status == Some(124);
+        // A job that has taken half a period would still run when the next period's is due.
+        let period = run.once.as_deref().and_then(Period::of_id);
+        let is_too_long = period.is_some_and(|period| 2 * run.age > period.length());
         !self.has_awaited_another_than(run)
+            && !is_too_long
             && run.outcome != "evicted"
             && !has_timed_out
             && self.options().may_take_over(self.now())
@@ -140,7 +144,7 @@ impl Waiter<'_> {
             .max(options.lock_delay)
             .max(options.lease.start_delay());
         self.longest_start = self.longest_start.max(START_TIME + delay);
-        Ok(self.time_waited() < self.longest_start)
+        Ok(self.now().since(attempt.opened_at) < self.longest_start)
     }
 }
 
