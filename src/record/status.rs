@@ -34,7 +34,12 @@ impl<'a> KeyStatus<'a> {
         let last_run = *current.first()?;
         // `None` for a run with no period.
         let is_late = |run: &PastRun| {
-            Some(run.period_age? > max_age.unwrap_or(period_of(run)?.overdue_after()))
+            Some(
+                run.period_age?
+                    > period_of(run)?
+                        .overdue_after()
+                        .max(max_age.unwrap_or_default()),
+            )
         };
         let is_overdue = match max_age {
             Some(max_age) => runs[0].age > max_age,

@@ -179,6 +179,10 @@ fn max_age_replaces_the_period_and_needs_none() {
         let output = server.run(&format!("pglock --status --max-age 1d {key}"));
         assert!(output.exits(1).stdout.contains(" overdue "));
     }
+    add_run(&server, 3, "2020-01-03/P1D", "3 hours", 1);
+    add_run(&server, 3, "2020-01-03T03:00:00Z/PT1H", "1 min", 0);
+    let output = server.run("pglock --status --max-age 2h 3");
+    assert!(output.exits(1).stdout.contains(" failed "));
     server
         .run("pglock --max-age 1d 1 true")
         .exits(64)
