@@ -127,6 +127,8 @@ fn database_url(
                     .all(|c| c.is_ascii_alphabetic() || "_ ".contains(c))
         };
         let why = match unquoted.split_once('=') {
+            // SQLite's and SQL Server's begin so, and Npgsql's never does.
+            Some(("Data Source", _)) => IgnoredUrl::NotPostgres,
             Some((name, _)) if is_name(name) => IgnoredUrl::Keywords,
             _ => IgnoredUrl::NotPostgres,
         };

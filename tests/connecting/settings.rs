@@ -429,6 +429,10 @@ fn a_database_url_of_keywords_needs_another_setting_to_name_the_database() {
         }
     }
     server
+        .with("DATABASE_URL", "Data Source=app.db")
+        .run("pglock 1 true")
+        .exits(0);
+    server
         .with("DATABASE_URL", "app:x@tcp(db1)/app?tls=true")
         .ok("pglock 1 true");
     assert!(!server.has("ran"));
