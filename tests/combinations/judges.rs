@@ -37,7 +37,7 @@ pub fn fails_by_itself(case: Case) -> bool {
     case.event == Event::Failure || (is_ctrl_c && case.job == Job::Script)
 }
 
-/// The limit in docs/guarantees.md, if there is one, by which the job's SQL may outlive its lock.
+/// The limit in docs/limits.md, if there is one, by which the job's SQL may outlive its lock.
 pub fn limit_on_sql(case: Case) -> Option<&'static str> {
     let is_ctrl_c = case.event == Event::Signal && case.setup.input == Input::Terminal;
     let has_ordinary_end =
