@@ -29,6 +29,8 @@ pub struct Entry {
     pub slot: Option<u32>,
     /// How long a pglock has held the lock.
     pub held: Option<Duration>,
+    /// Whether a timestamp tells that. It is taken once the job has started.
+    pub has_timestamp: bool,
     /// For a pglock whose job has not started: the run that it waits for.
     pub waits_for: Option<String>,
     pub database: Option<String>,
@@ -59,6 +61,7 @@ impl Entry {
             state,
             slot: None,
             held: None,
+            has_timestamp: false,
             waits_for: None,
             database: None,
             backend,
@@ -184,6 +187,7 @@ pub fn fold(locks: Vec<Entry>, known: &[Key], server_time: u64) -> Vec<Entry> {
             }
             (Member::Timestamp, LockMode::Shared, Some(index)) => {
                 entries[index].held = Some(Member::timestamp_age(number, server_time));
+                entries[index].has_timestamp = true;
             }
             _ => {}
         }

@@ -52,7 +52,7 @@ pub fn awaited_by<'a>(
     runs: &'a [Unfinished],
 ) -> Option<&'a Unfinished> {
     let has_started = holder.message().is_some()
-        || holder.held.is_some()
+        || holder.has_timestamp
         || runs.iter().any(|run| run.is_held_by(holder));
     if holder.state != State::Held || holder.identity().is_none() || has_started {
         return None;
