@@ -7,6 +7,7 @@ pub mod command;
 pub mod command_line;
 pub mod containers;
 pub mod dead_man_switch;
+pub mod local_socket;
 pub mod missing;
 pub mod monitor_name;
 pub mod pause;

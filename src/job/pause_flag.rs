@@ -4,75 +4,42 @@
 //! descendants the lock covers. Others only connect to that, so they need no answer from a pglock
 //! that is busy or stopped.
 
-use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::net::UnixListener;
+use std::time::Duration;
 
-use nix::sys::socket::{Backlog, UnixAddr, bind, connect, listen};
-use nix::unistd::{Pid, Uid};
+use nix::sys::socket::{Backlog, UnixAddr, listen};
+use nix::unistd::Pid;
 
-use crate::sys;
+use super::local_socket::{self, Listener};
 
 /// A script can have several holds. Any beyond these wait for a name to become free.
 const NAMES: usize = 4;
 /// Any local user can connect in a loop, and must not keep the monitor from its deadlines.
 const ACCEPTS_AT_A_TIME: usize = 256;
 
-pub struct PauseFlag(UnixListener);
+pub struct PauseFlag(Listener);
 
-fn addresses(covered: Pid) -> impl Iterator<Item = UnixAddr> {
-    (0..NAMES)
-        .filter_map(move |number| sys::control_address(&format!("{covered}.paused.{number}")).ok())
+fn addresses(covered: Pid) -> Vec<UnixAddr> {
+    local_socket::addresses(&format!("{covered}.paused"), NAMES)
 }
 
 impl PauseFlag {
     pub fn raise(covered: Pid) -> Option<Self> {
-        let socket = sys::nonblocking_unix_socket().ok()?;
-        addresses(covered).find(|address| bind(socket.as_raw_fd(), address).is_ok())?;
-        listen(&socket, Backlog::MAXCONN).ok()?;
-        Some(Self(socket.into()))
+        let listener = Listener::bind(&addresses(covered)).ok()??;
+        listen(&listener.0, Backlog::MAXCONN).ok()?;
+        Some(Self(listener))
     }
 
     /// Makes room for further connections.
     pub fn drain(&self) {
-        for _ in 0..ACCEPTS_AT_A_TIME {
-            if self.0.accept().is_err() {
-                break;
-            }
-        }
+        let Self(Listener(listener)) = self;
+        listener
+            .incoming()
+            .take(ACCEPTS_AT_A_TIME)
+            .find(Result::is_err);
     }
 }
 
-impl Drop for PauseFlag {
-    /// On macOS the name is a file.
-    fn drop(&mut self) {
-        if let Ok(address) = self.0.local_addr()
-            && let Some(file) = address.as_pathname()
-        {
-            let _ = std::fs::remove_file(file);
-        }
-    }
-}
-
-/// Whether some pglock has paused the descendants of this process. Anybody can listen under any
-/// name, so only root, our own user and the process's owner count.
+/// Whether some pglock has paused the descendants of this process.
 pub fn is_raised(covered: Pid) -> bool {
-    let mut spare = None;
-    for address in addresses(covered) {
-        let Some(socket) = spare.take().or_else(|| sys::nonblocking_unix_socket().ok()) else {
-            return false;
-        };
-        if connect(socket.as_raw_fd(), &address).is_err() {
-            spare = Some(socket);
-        } else if let Ok(peer) = sys::peer(socket.as_fd()) {
-            let trusted = [
-                Some(0),
-                Some(Uid::effective().as_raw()),
-                sys::process_owner(covered),
-            ];
-            if trusted.contains(&Some(peer.uid)) {
-                return true;
-            }
-        }
-    }
-    false
+    !local_socket::connect_all(addresses(covered), covered, Duration::ZERO).is_empty()
 }

@@ -1,17 +1,15 @@
 //! The client's side. Anybody can listen under any name, and a holder can be stopped, so nothing
 //! here waits without a deadline until it knows who is at the other end.
 
-use std::io::{Read, Write};
-use std::os::fd::{AsFd, AsRawFd};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use nix::errno::Errno;
-use nix::sys::socket::{UnixAddr, connect};
-use nix::unistd::{Pid, Uid};
+use nix::unistd::Pid;
 
 use super::info::{LockInfo, OuterHolder};
 use super::protocol::{FREED, Relation, UNLOCK, addresses};
+use crate::job::local_socket::connect_all;
 use crate::job::tree::ancestry;
 use crate::key::Key;
 use crate::list::entry::Entry;
@@ -44,37 +42,7 @@ pub fn outer_holders(wanted: &[Key]) -> Vec<OuterHolder> {
 
 /// Every holder that listens under `pid`'s name, and answers.
 pub fn holders_for(pid: Pid) -> Vec<ControlClient> {
-    let mut streams = Vec::new();
-    let mut untried: Vec<UnixAddr> = addresses(pid).collect();
-    let deadline = Moment::after(CONNECT_TIMEOUT);
-    // Nearly every name is unused, and a socket that was refused can try the next.
-    let mut spare = None;
-    loop {
-        untried.retain(|address| {
-            let Some(socket) = spare.take().or_else(|| sys::nonblocking_unix_socket().ok()) else {
-                return false;
-            };
-            let connected = connect(socket.as_raw_fd(), address);
-            match connected {
-                Ok(()) => streams.push(UnixStream::from(socket)),
-                Err(Errno::ECONNREFUSED) => spare = Some(socket),
-                Err(_) => {}
-            }
-            connected == Err(Errno::EAGAIN)
-        });
-        if untried.is_empty() || deadline.has_passed() {
-            break;
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    streams.retain(|stream| {
-        let trusted = [
-            Some(0),
-            Some(Uid::effective().as_raw()),
-            sys::process_owner(pid),
-        ];
-        sys::peer(stream.as_fd()).is_ok_and(|peer| trusted.contains(&Some(peer.uid)))
-    });
+    let streams = connect_all(addresses(pid), pid, CONNECT_TIMEOUT);
     let deadline = Moment::after(ANSWER_TIMEOUT);
     streams
         .into_iter()
@@ -82,22 +50,16 @@ pub fn holders_for(pid: Pid) -> Vec<ControlClient> {
         .collect()
 }
 
-fn read_greeting(mut stream: UnixStream, deadline: Moment) -> Option<ControlClient> {
-    let mut line = Vec::new();
-    while !line.ends_with(b"\n") {
-        let is_ready =
-            !sys::wait_readable(&[stream.as_fd()], Some(deadline.remaining())).is_empty();
-        if is_ready {
-            let mut buffer = [0; 4096];
-            let length = stream.read(&mut buffer).ok().filter(|&length| length > 0)?;
-            line.extend(&buffer[..length]);
-        }
-        if !line.ends_with(b"\n") && deadline.has_passed() && (!is_ready || line.len() > 1 << 20) {
-            return None;
-        }
-    }
+fn read_greeting(stream: UnixStream, deadline: Moment) -> Option<ControlClient> {
     stream.set_nonblocking(false).ok()?;
-    let (relation, info) = serde_json::from_slice(&line).ok()?;
+    let timeout = deadline.remaining().max(Duration::from_millis(1));
+    stream.set_read_timeout(Some(timeout)).ok()?;
+    let mut line = String::new();
+    BufReader::new((&stream).take(1 << 20))
+        .read_line(&mut line)
+        .ok()?;
+    stream.set_read_timeout(None).ok()?;
+    let (relation, info) = serde_json::from_str(&line).ok()?;
     Some(ControlClient {
         info,
         relation,

@@ -3,8 +3,11 @@
 //! The holder sends one line of JSON, `[relation, info]`. A client may then send `u`, and gets `f`
 //! once the lock is free.
 
+use nix::sys::socket::UnixAddr;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
+
+use crate::job::local_socket;
 
 /// How many locks one script can have under `--hold` at a time.
 pub const MAX_HOLDS: usize = 32;
@@ -21,9 +24,8 @@ pub enum Relation {
     SameUser,
 }
 
-pub fn addresses(pid: Pid) -> impl Iterator<Item = nix::sys::socket::UnixAddr> {
-    (0..MAX_HOLDS)
-        .filter_map(move |number| crate::sys::control_address(&format!("{pid}.{number}")).ok())
+pub fn addresses(pid: Pid) -> Vec<UnixAddr> {
+    local_socket::addresses(&pid.to_string(), MAX_HOLDS)
 }
 
 #[cfg(test)]

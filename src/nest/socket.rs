@@ -2,16 +2,17 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
-use nix::sys::socket::{Backlog, UnixAddr, bind, listen};
+use nix::sys::socket::{Backlog, listen};
 use nix::unistd::{Pid, Uid};
 
 use super::info::LockInfo;
 use super::protocol::{FREED, MAX_HOLDS, Relation, addresses};
 use crate::job::NO_UNIX_SOCKET;
+use crate::job::local_socket::Listener;
 use crate::job::tree::ancestry;
 use crate::sys::{self, Process};
 
@@ -23,7 +24,7 @@ pub struct ControlSocket {
     info: Option<LockInfo>,
     covered: Process,
     caller: Option<Process>,
-    listeners: Vec<(UnixAddr, UnixListener)>,
+    listeners: Vec<Listener>,
     /// Nested pglocks. The lock is kept until the last has gone.
     clients: Vec<(Pid, UnixStream)>,
     unlockers: Vec<UnixStream>,
@@ -32,15 +33,12 @@ pub struct ControlSocket {
 impl ControlSocket {
     pub fn bind(covered: Process, caller: Option<Process>) -> Result<Self> {
         let bind_for = |process: Process| {
-            let socket = sys::nonblocking_unix_socket().context(NO_UNIX_SOCKET)?;
-            let address =
-                addresses(process.pid).find(|address| bind(socket.as_raw_fd(), address).is_ok());
-            let address = address.with_context(|| {
+            let listener = Listener::bind(&addresses(process.pid)).context(NO_UNIX_SOCKET)?;
+            listener.with_context(|| {
                 format!(
                     "cannot listen for pglock -u; one process can have {MAX_HOLDS} holds at most"
                 )
-            })?;
-            Ok((address, UnixListener::from(socket)))
+            })
         };
         Ok(Self {
             listeners: [covered]
@@ -59,7 +57,7 @@ impl ControlSocket {
     /// Starts to accept clients, or changes what they are told.
     pub fn publish(&mut self, info: LockInfo) {
         self.listeners
-            .retain(|(_, listener)| listen(listener, Backlog::MAXCONN).is_ok());
+            .retain(|Listener(listener)| listen(listener, Backlog::MAXCONN).is_ok());
         self.info = Some(info);
     }
 
@@ -69,13 +67,13 @@ impl ControlSocket {
         } else {
             &[]
         };
-        let listeners = listeners.iter().map(|(_, listener)| listener.as_fd());
+        let listeners = listeners.iter().map(|Listener(listener)| listener.as_fd());
         listeners.chain(self.clients.iter().map(|(_, stream)| stream.as_fd()))
     }
 
     /// Accepts new clients, and reads from the others.
     pub fn serve(&mut self) {
-        let arrivals = self.listeners.iter().flat_map(|(_, listener)| {
+        let arrivals = self.listeners.iter().flat_map(|Listener(listener)| {
             listener
                 .incoming()
                 .take(ACCEPTS_AT_A_TIME)
@@ -126,11 +124,7 @@ impl ControlSocket {
 
     /// Accepts nobody more, and tells the clients that the lock no longer covers them.
     pub fn dismiss_clients(&mut self) {
-        for (address, _) in self.listeners.drain(..) {
-            if let Some(file) = address.path() {
-                let _ = std::fs::remove_file(file);
-            }
-        }
+        self.listeners.clear();
         for (_, stream) in &self.clients {
             let _ = stream.shutdown(Shutdown::Write);
         }
