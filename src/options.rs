@@ -1,5 +1,6 @@
 //! What the options say about the lock and the job.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use crate::key::Key;
@@ -86,4 +87,12 @@ pub struct JobOptions {
     pub max_runtime: Option<Duration>,
     /// `--signal`.
     pub stop_signal: Option<i32>,
+}
+
+pub struct CommandLine {
+    pub argv: Vec<OsString>,
+    /// Whether `argv` is the shell for `-c`.
+    pub in_shell: bool,
+    /// What else the user may have meant, should the command not be found.
+    pub hint: String,
 }

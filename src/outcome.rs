@@ -30,6 +30,23 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    /// `busy` is the status of `-E`.
+    pub fn status(self, busy: Option<u8>) -> ExitStatus {
+        code(match self {
+            Self::Ran(status) | Self::Stopped(status) => return status,
+            Self::Busy => busy.unwrap_or(1),
+            Self::AlreadyDone => 0,
+            Self::AlreadyFailed(status) => busy.or(status).unwrap_or(75),
+            Self::Failed(Failure::Usage) => 64,
+            Self::Failed(Failure::NoServer) => 69,
+            Self::Failed(Failure::Internal) => 70,
+            Self::Lost => 75,
+            Self::TimedOut => 124,
+            Self::Failed(Failure::CannotRun) => 126,
+            Self::Failed(Failure::NotFound) => 127,
+        })
+    }
+
     /// Its name in `--log` and in the record.
     pub fn name(self) -> &'static str {
         match self {
@@ -40,6 +57,10 @@ impl Outcome {
             Self::Failed(_) => "error",
         }
     }
+}
+
+pub fn code(code: u8) -> ExitStatus {
+    ExitStatus::from_raw(i32::from(code) << 8)
 }
 
 /// The status as a shell shows it.

@@ -22,7 +22,8 @@ use crate::connecting::Flags;
 use crate::key::set::Sharing;
 use crate::key::spec::KeySpec;
 use crate::lease::Lease;
-use crate::options::{JobOptions, LockOptions, Once, Scheduled};
+use crate::options::{CommandLine, JobOptions, LockOptions, Once, Scheduled};
+use crate::record::init::SCHEMA;
 use crate::record::period::Period;
 use crate::report::Verbosity;
 use crate::time::{Moment, WaitPolicy};
@@ -73,7 +74,6 @@ pub enum Mode {
     },
     Forget(KeySpec),
     Init,
-    PrintSchema,
     PrintKey(KeySpec),
     Print(Vec<u8>),
     /// The long help, or the version.
@@ -98,16 +98,8 @@ pub struct RunOptions {
 }
 
 pub enum WorkOptions {
-    /// With `in_shell`, `argv` is the one word of `-c`.
-    Command {
-        argv: Vec<OsString>,
-        in_shell: bool,
-        /// For a key that is the name of a mode, as in `pglock status report`.
-        hint: String,
-    },
-    Hold {
-        pid: Option<Pid>,
-    },
+    Command(CommandLine),
+    Hold { pid: Option<Pid> },
 }
 
 /// `defaults` is the value of `PGLOCK_OPTIONS`.
@@ -209,7 +201,7 @@ fn mode(args: Args, definition: clap::Command) -> Result<Mode> {
     } else if args.init {
         return Ok(Mode::Init);
     } else if args.print_schema {
-        return Ok(Mode::PrintSchema);
+        return Ok(Mode::Print(SCHEMA.into()));
     }
     let key = key.context("no key was given; try pglock --help")?;
     let pid = args.pid.map(|pid| Pid::from_raw(pid as i32));
@@ -233,7 +225,11 @@ fn mode(args: Args, definition: clap::Command) -> Result<Mode> {
         WorkOptions::Hold { pid }
     } else {
         let in_shell = args.command.is_some();
-        let argv = args.command.map_or(args.argv, |text| vec![text]);
+        let shell = std::env::var_os("SHELL").filter(|shell| !shell.is_empty());
+        let argv = match args.command {
+            Some(text) => vec![shell.unwrap_or("/bin/sh".into()), "-c".into(), text],
+            None => args.argv,
+        };
         let word = args.key.unwrap_or_default();
         let is_option =
             rules::is_mode(&word.replace('-', "_")) || ["help", "version"].contains(&&*word);
@@ -247,11 +243,11 @@ fn mode(args: Args, definition: clap::Command) -> Result<Mode> {
             !argv.is_empty(),
             "no command was given; to lock part of a script, use --hold"
         );
-        WorkOptions::Command {
+        WorkOptions::Command(CommandLine {
             argv,
             in_shell,
             hint,
-        }
+        })
     };
     let job = JobOptions {
         min_hold: args.min_hold.unwrap_or_default(),

@@ -4,12 +4,13 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use super::dialer::Dialer;
-use super::status::{self, Fatal};
+use super::status::Fatal;
 use crate::duration::brief;
 use crate::key::spec::KeySpec;
 use crate::list::entry::Entry;
 use crate::lock;
 use crate::lock::evict::{Eviction, Obstacle};
+use crate::outcome::code;
 use crate::record::others::mark_waited_out;
 use crate::record::row::Unfinished;
 use crate::report::{self, holders};
@@ -71,7 +72,7 @@ pub fn run(key: &KeySpec, wait: Option<Duration>, dialer: Dialer) -> Result<Exit
             "nobody holds {key} in {location}; see pglock --list --all"
         ));
     }
-    Ok(status::code(u8::from(!is_free)))
+    Ok(code(u8::from(!is_free)))
 }
 
 fn explain(holder: &Entry, obstacle: Obstacle) -> String {

@@ -6,7 +6,7 @@ use nix::unistd::Pid;
 
 use super::dialer::Dialer;
 use super::run;
-use super::status::{self, Fatal, finish_printing, print};
+use super::status::{Fatal, finish_printing, print};
 use crate::connecting::Dial;
 use crate::key::spec::KeySpec;
 use crate::list::entry::{Entry, State};
@@ -16,7 +16,7 @@ use crate::lock;
 use crate::lock::check::Availability;
 use crate::notice::Notice;
 use crate::options::LockOptions;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, code};
 use crate::record::others;
 use crate::report::subject::Subject;
 use crate::report::{self, messages};
@@ -75,7 +75,7 @@ pub fn check(options: LockOptions, dialer: Dialer) -> Result<ExitStatus, Fatal> 
     let invocation = run::invocation(options, &settings, "pglock", Pid::this())?;
     let check = |dial: Dial<'_>| lock::check::check(&invocation, dial);
     match dialer.ask_as(&settings, &invocation.application, check)? {
-        Availability::Free => Ok(status::code(0)),
+        Availability::Free => Ok(code(0)),
         Availability::Busy { location, blocker } => {
             let subject = Subject::new(&invocation.options);
             messages::show(
@@ -86,7 +86,7 @@ pub fn check(options: LockOptions, dialer: Dialer) -> Result<ExitStatus, Fatal> 
                     timed_out: false,
                 },
             );
-            Ok(status::of(Outcome::Busy, invocation.options.busy_status))
+            Ok(Outcome::Busy.status(invocation.options.busy_status))
         }
     }
 }

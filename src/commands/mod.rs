@@ -1,4 +1,4 @@
-//! What each mode does. Only here are exit statuses picked.
+//! What each mode does.
 //!
 //! Start at `dispatch` below, and go on to `run`.
 
@@ -14,7 +14,6 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use crate::cli::{self, Config, Mode};
-use crate::record::init::SCHEMA;
 use crate::report;
 use crate::sys::SingleThreaded;
 use dialer::Dialer;
@@ -72,7 +71,6 @@ fn dispatch(config: Config, single_threaded: SingleThreaded) -> Result<ExitStatu
         Mode::Evict { key, wait } => evict::run(&key, wait, dialer),
         Mode::Forget(key) => record::forget(&key, dialer),
         Mode::Init => record::init(dialer),
-        Mode::PrintSchema => print(SCHEMA),
         Mode::PrintKey(key) => inspect::print_key(key, dialer),
         Mode::Print(text) => print(text),
         Mode::Help(help) => finish_printing(help.print()),

@@ -4,10 +4,11 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use super::dialer::Dialer;
-use super::status::{self, Fatal, finish_printing};
+use super::status::{Fatal, finish_printing};
 use crate::duration::brief;
 use crate::key::spec::KeySpec;
 use crate::lease::LONGEST_TTL;
+use crate::outcome::code;
 use crate::record::forget::{self, Forgotten};
 use crate::record::history::{self, Selection};
 use crate::record::init::{self, Setup};
@@ -51,7 +52,7 @@ pub fn init(dialer: Dialer) -> Result<ExitStatus, Fatal> {
         String::new()
     };
     report::warn(format_args!("{what}; it belongs to {owner}{limit}{delay}"));
-    Ok(status::code(0))
+    Ok(code(0))
 }
 
 pub fn forget(key: &KeySpec, dialer: Dialer) -> Result<ExitStatus, Fatal> {
@@ -68,7 +69,7 @@ pub fn forget(key: &KeySpec, dialer: Dialer) -> Result<ExitStatus, Fatal> {
     report::warn(format_args!(
         "deleted {deleted} of the runs of {key} in {location}, and kept {kept}{why}"
     ));
-    Ok(status::code(0))
+    Ok(code(0))
 }
 
 pub fn history(key: Option<KeySpec>, json: bool, dialer: Dialer) -> Result<ExitStatus, Fatal> {
@@ -112,7 +113,7 @@ pub fn health(
     })?;
     let printed = print(statuses, key.as_ref(), json, &location)?;
     Ok(if key.is_some() && !is_healthy {
-        status::code(1)
+        code(1)
     } else {
         printed
     })

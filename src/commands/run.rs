@@ -10,7 +10,7 @@ use anyhow::Context;
 use nix::unistd::Pid;
 
 use super::dialer::{Dialer, application, random};
-use super::status::{self, Fatal};
+use super::status::Fatal;
 use crate::backend::redial::Login;
 use crate::cli::{RunOptions, WorkOptions};
 use crate::connecting::Settings;
@@ -22,7 +22,7 @@ use crate::outcome::Outcome;
 use crate::report::log::RunLog;
 use crate::report::{self, Verbosity};
 use crate::script::follow::Script;
-use crate::supervisor::{self, CommandLine, Plan, Work};
+use crate::supervisor::{self, Plan, Work};
 use crate::sys;
 
 /// Enough for both processes, a second connection, and reading /proc.
@@ -40,7 +40,7 @@ pub fn run(options: RunOptions, dialer: Dialer) -> Result<ExitStatus, Fatal> {
         Ok(supervisor::run(&plan, dialer.single_threaded)?)
     });
     if let (Err(fatal), Some(log)) = (&result, log) {
-        log.append(log.entry(), fatal.outcome, status::of(fatal.outcome, busy));
+        log.append(log.entry(), fatal.outcome, fatal.outcome.status(busy));
     }
     result
 }
@@ -54,7 +54,7 @@ fn prepare_for_period(plan: &Plan) -> Result<(), Fatal> {
     {
         std::thread::sleep(schedule.begins_at.remaining());
         if let Err(error) = missing::foresee(&command.argv[0]) {
-            let (failure, message) = command.explain(&error);
+            let (failure, message) = missing::explain(command, &error);
             return Err(Fatal::new(Outcome::Failed(failure), message));
         }
     }
@@ -72,35 +72,15 @@ fn plan(options: RunOptions, dialer: &Dialer, log: &mut Option<RunLog>) -> Resul
             let (name, pid) = (script.name.clone(), script.process.pid);
             (Work::Script(script), name, pid)
         }
-        WorkOptions::Command {
-            mut argv,
-            in_shell,
-            hint,
-        } => {
-            if in_shell {
-                let shell = env::var_os("SHELL").filter(|shell| !shell.is_empty());
-                argv.splice(
-                    0..0,
-                    [shell.unwrap_or_else(|| "/bin/sh".into()), "-c".into()],
-                );
-            }
-            let name = program_name(&argv[0]);
-            (
-                Work::Command(CommandLine {
-                    argv,
-                    in_shell,
-                    hint,
-                }),
-                name,
-                Pid::this(),
-            )
+        WorkOptions::Command(command) => {
+            let name = program_name(&command.argv[0]);
+            (Work::Command(command), name, Pid::this())
         }
     };
     let settings = dialer.settings()?;
     if let Some(log) = log {
         log.database = Some(settings.dbname.clone());
     }
-    let busy = options.lock.busy_status;
     let mut invocation = invocation(options.lock, &settings, &program, pid)?;
     invocation.nesting.may_appear = matches!(work, Work::Script(_));
     Ok(Plan {
@@ -113,7 +93,6 @@ fn plan(options: RunOptions, dialer: &Dialer, log: &mut Option<RunLog>) -> Resul
         work,
         job: options.job,
         log: log.clone(),
-        status_of: Box::new(move |outcome| status::of(outcome, busy)),
     })
 }
 

@@ -6,12 +6,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use crate::connecting::{DbError, DbErrorKind};
-use crate::outcome::{Failure, Outcome};
+use crate::outcome::{Failure, Outcome, code};
 use crate::report;
-
-pub fn code(code: u8) -> ExitStatus {
-    ExitStatus::from_raw(i32::from(code) << 8)
-}
 
 /// Ends with this on stdout.
 pub fn print(text: impl AsRef<[u8]>) -> Result<ExitStatus, Fatal> {
@@ -28,23 +24,6 @@ pub fn finish_printing(written: io::Result<()>) -> Result<ExitStatus, Fatal> {
             .context("cannot write to stdout")
             .into()),
     }
-}
-
-/// `busy` is the status of `-E`.
-pub fn of(outcome: Outcome, busy: Option<u8>) -> ExitStatus {
-    code(match outcome {
-        Outcome::Ran(status) | Outcome::Stopped(status) => return status,
-        Outcome::Busy => busy.unwrap_or(1),
-        Outcome::AlreadyDone => 0,
-        Outcome::AlreadyFailed(status) => busy.or(status).unwrap_or(75),
-        Outcome::Failed(Failure::Usage) => 64,
-        Outcome::Failed(Failure::NoServer) => 69,
-        Outcome::Failed(Failure::Internal) => 70,
-        Outcome::Lost => 75,
-        Outcome::TimedOut => 124,
-        Outcome::Failed(Failure::CannotRun) => 126,
-        Outcome::Failed(Failure::NotFound) => 127,
-    })
 }
 
 /// An ending that owes the user an explanation.
@@ -67,7 +46,7 @@ impl Fatal {
 
     pub fn report(self) -> ExitStatus {
         report::error(self.message);
-        of(self.outcome, None)
+        self.outcome.status(None)
     }
 }
 

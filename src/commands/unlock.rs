@@ -5,7 +5,7 @@ use std::process::ExitStatus;
 use anyhow::Context;
 use nix::unistd::Pid;
 
-use super::status::{self, Fatal};
+use super::status::Fatal;
 use crate::cli::ConnectionOptions;
 use crate::connecting::Settings;
 use crate::job::NO_UNIX_SOCKET;
@@ -13,7 +13,7 @@ use crate::job::tree::ancestry;
 use crate::key::spec::KeySpec;
 use crate::nest::client::{self, ControlClient};
 use crate::nest::protocol::Relation;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, code};
 use crate::{report, sys};
 
 pub fn run(
@@ -75,7 +75,7 @@ pub fn run(
         ));
     }
     report::step(format_args!("released {key}"));
-    Ok(status::code(0))
+    Ok(code(0))
 }
 
 /// Picks the holds that the connection settings mean, or lists the locations to choose from.

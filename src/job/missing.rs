@@ -10,6 +10,9 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
+use crate::options::CommandLine;
+use crate::outcome::Failure;
+
 /// The kernel reads no more of a `#!` line.
 const LONGEST_LINE: u64 = 256;
 
@@ -34,8 +37,26 @@ pub fn foresee(program: &OsStr) -> io::Result<()> {
     }
 }
 
+/// What to make of an error from exec.
+pub fn explain(command: &CommandLine, error: &io::Error) -> (Failure, String) {
+    let program = command.argv[0].display();
+    if error.kind() != io::ErrorKind::NotFound {
+        return (Failure::CannotRun, format!("cannot run {program}: {error}"));
+    }
+    let cause = cause(&command.argv[0]).unwrap_or_else(|| {
+        if command.in_shell {
+            "-c needs this shell, which does not exist; give the command after --".into()
+        } else if command.argv.len() == 1 && program.to_string().contains(' ') {
+            format!("{error}; to have a shell run it, put -c before it")
+        } else {
+            format!("{error}{}", command.hint)
+        }
+    });
+    (Failure::NotFound, format!("cannot run {program}: {cause}"))
+}
+
 /// What is missing when exec says "No such file or directory". `None` if it is the program itself.
-pub fn cause(program: &OsStr) -> Option<String> {
+fn cause(program: &OsStr) -> Option<String> {
     let start = start_of(candidates(program)?.first()?)?;
     let Some(interpreter) = interpreter(&start) else {
         return Some(

@@ -25,7 +25,7 @@ use crate::job::spared::Spared;
 use crate::sys::{self, SingleThreaded};
 use crate::{job, report};
 use channel::ToParent;
-pub use plan::{CommandLine, Plan, Work};
+pub use plan::{Plan, Work};
 
 /// Forks the monitor, and returns in the parent with the status to end with.
 pub fn run(plan: &Plan, single_threaded: SingleThreaded) -> Result<ExitStatus> {
@@ -56,6 +56,6 @@ pub fn run(plan: &Plan, single_threaded: SingleThreaded) -> Result<ExitStatus> {
     single_threaded.allow_threads();
     let outcome = monitor::run(plan, &to_parent, &switch, inherited);
     report::flush(Duration::from_secs(2));
-    to_parent.send(ToParent::Done((plan.status_of)(outcome).into_raw()));
+    to_parent.send(ToParent::Done(plan.status_of(outcome).into_raw()));
     sys::exit(ExitStatus::default())
 }

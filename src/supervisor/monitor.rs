@@ -14,7 +14,7 @@ use super::job_handle::{self, JobHandle};
 use super::lock_handle::LockHandle;
 use super::machine::{Action, Event, Machine};
 use super::notify_relay::NotifyRelay;
-use super::plan::{CommandLine, Plan, Work};
+use super::plan::{Plan, Work};
 use super::real_system::RealSystem;
 use crate::connecting::last_answer_at;
 use crate::job;
@@ -29,6 +29,7 @@ use crate::nest::client::is_ancestor;
 use crate::nest::info::{LockInfo, ScriptHold};
 use crate::nest::socket::ControlSocket;
 use crate::notice::Notice;
+use crate::options::CommandLine;
 use crate::outcome::{Failure, Outcome};
 use crate::report::log::LogEntry;
 use crate::report::run::RunReport;
@@ -547,7 +548,7 @@ impl<'a> Monitor<'a> {
         let job = Command::spawn(argv, variables, self.group, &self.inherited, self.switch);
         leave_callers_group(invocation.options.wait);
         let job = job.map_err(|error| {
-            let (failure, message) = command.explain(&error);
+            let (failure, message) = job::missing::explain(command, &error);
             report::error(message);
             failure
         })?;

@@ -179,6 +179,6 @@ impl Parent<'_> {
         self.switch.drop_connections();
         self.spared.end_tunnel();
         self.plan.log(None, outcome);
-        (self.plan.status_of)(outcome)
+        self.plan.status_of(outcome)
     }
 }

@@ -1,16 +1,13 @@
 //! What the options say about a run.
 
-use std::ffi::OsString;
-use std::io;
 use std::process::ExitStatus;
 use std::sync::Arc;
 
 use super::machine::{self, Policy};
 use crate::backend::redial::Login;
 use crate::invocation::Invocation;
-use crate::job::missing;
-use crate::options::JobOptions;
-use crate::outcome::{Failure, Outcome, shell_status};
+use crate::options::{CommandLine, JobOptions};
+use crate::outcome::{Outcome, shell_status};
 use crate::record::row::Ending;
 use crate::report::log::{LogEntry, RunLog};
 use crate::report::subject::{JobKind, Subject};
@@ -22,7 +19,6 @@ pub struct Plan {
     pub work: Work,
     pub job: JobOptions,
     pub log: Option<RunLog>,
-    pub status_of: Box<dyn Fn(Outcome) -> ExitStatus>,
 }
 
 pub enum Work {
@@ -30,35 +26,11 @@ pub enum Work {
     Script(Script),
 }
 
-pub struct CommandLine {
-    pub argv: Vec<OsString>,
-    /// Whether `argv` is the shell for `-c`.
-    pub in_shell: bool,
-    /// What else the user may have meant, should the command not be found.
-    pub hint: String,
-}
-
-impl CommandLine {
-    /// What to make of an error from exec.
-    pub fn explain(&self, error: &io::Error) -> (Failure, String) {
-        let program = self.argv[0].display();
-        if error.kind() != io::ErrorKind::NotFound {
-            return (Failure::CannotRun, format!("cannot run {program}: {error}"));
-        }
-        let cause = missing::cause(&self.argv[0]).unwrap_or_else(|| {
-            if self.in_shell {
-                "-c needs this shell, which does not exist; give the command after --".into()
-            } else if self.argv.len() == 1 && program.to_string().contains(' ') {
-                format!("{error}; to have a shell run it, put -c before it")
-            } else {
-                format!("{error}{}", self.hint)
-            }
-        });
-        (Failure::NotFound, format!("cannot run {program}: {cause}"))
-    }
-}
-
 impl Plan {
+    pub(super) fn status_of(&self, outcome: Outcome) -> ExitStatus {
+        outcome.status(self.invocation.options.busy_status)
+    }
+
     pub(super) fn policy(&self, at_terminal: bool, ignored: Vec<i32>) -> Policy {
         let work = match self.work {
             Work::Command(_) => machine::WorkKind::Command { at_terminal },
@@ -77,7 +49,7 @@ impl Plan {
             log.append(
                 entry.unwrap_or_else(|| log.entry()),
                 outcome,
-                (self.status_of)(outcome),
+                self.status_of(outcome),
             );
         }
     }
@@ -92,7 +64,7 @@ impl Plan {
         };
         let status = match (&self.work, outcome) {
             (Work::Script(_), Outcome::Ran(_)) => None,
-            _ => Some(shell_status((self.status_of)(outcome))),
+            _ => Some(shell_status(self.status_of(outcome))),
         };
         Ending {
             outcome: name,
