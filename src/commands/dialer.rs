@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 
 use super::status::Fatal;
 use crate::cli::ConnectionOptions;
-use crate::connecting::{DbError, Dial, IgnoredUrl, PasswordCommand, Settings};
+use crate::connecting::{DbError, Dial, PasswordCommand, Settings};
 use crate::invocation::RunId;
 use crate::key::spec::KeySpec;
 use crate::list::identity;
@@ -32,14 +32,8 @@ impl Dialer {
         let settings =
             Settings::resolve(&options.flags).map_err(|error| options.defaults.blame(error));
         let mut settings = settings.map_err(Fatal::usage)?;
-        match settings.ignored_url {
-            Some(IgnoredUrl::NotPostgres | IgnoredUrl::Keywords) => {
-                report::step("ignoring DATABASE_URL, which is not a PostgreSQL URL")
-            }
-            Some(IgnoredUrl::Overridden) => {
-                report::step("ignoring DATABASE_URL, since -d names the database")
-            }
-            None => {}
+        if let Some(why) = settings.ignored_url {
+            report::step(format_args!("ignoring DATABASE_URL, {why}"));
         }
         // Otherwise each fork would print its own copy.
         report::flush(Duration::MAX);

@@ -27,4 +27,4 @@ pub use password_command::PasswordCommand;
 pub use rows::{Answer, Row};
 pub use settings::{Access, Settings};
 pub use socket::tcp_ends;
-pub use sources::{Flags, IgnoredUrl};
+pub use sources::Flags;

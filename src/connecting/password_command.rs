@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use nix::unistd::{Pid, dup2_stderr};
@@ -52,12 +52,8 @@ impl PasswordCommand {
     }
 
     pub(super) fn password(&self) -> Result<Password, DbError> {
-        let mut helper = self.helper.lock().unwrap_or_else(PoisonError::into_inner);
-        let unused = self
-            .unused
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .take();
+        let mut helper = self.helper.lock().unwrap();
+        let unused = self.unused.lock().unwrap().take();
         if let Some(password) = unused.filter(|it| it.made_at.elapsed() < UNUSED_LIFETIME) {
             return Ok(password);
         }
@@ -82,7 +78,7 @@ impl PasswordCommand {
 
     /// While a server is down, each attempt to reach it need not cost a new token.
     pub(super) fn keep_unused(&self, password: Password) {
-        *self.unused.lock().unwrap_or_else(PoisonError::into_inner) = Some(password);
+        *self.unused.lock().unwrap() = Some(password);
     }
 }
 

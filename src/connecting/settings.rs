@@ -12,7 +12,7 @@ use postgres::config::ChannelBinding;
 
 use super::parameters::Parameters;
 use super::password_command::PasswordCommand;
-use super::sources::{self, Flags, IgnoredUrl};
+use super::sources::{self, Flags};
 use super::tls::Tls;
 use crate::sys;
 
@@ -36,7 +36,8 @@ pub struct Settings {
     pub(super) requirepeer: Option<String>,
     pub(super) tls: Tls,
     pub(super) may_have_spilled: bool,
-    pub ignored_url: Option<IgnoredUrl>,
+    /// Why DATABASE_URL is set and not used.
+    pub ignored_url: Option<&'static str>,
 }
 
 /// What `target_session_attrs` asks of a server, beyond being a primary.

@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SO_KEEPALIVE, SOL_SOCKET};
@@ -54,9 +54,7 @@ impl Finder {
         let keepalive_idle =
             KEEPALIVE_IDLE_SECONDS + 1 + i32::from(ATTEMPTS.fetch_add(1, Relaxed) % 16384);
         config.keepalives_idle(Duration::from_secs(keepalive_idle as u64));
-        let guard = address
-            .is_unix()
-            .then(|| UNIX.lock().unwrap_or_else(PoisonError::into_inner));
+        let guard = address.is_unix().then(|| UNIX.lock().unwrap());
         (
             Self {
                 address: address.clone(),

@@ -31,13 +31,10 @@ pub struct Flags {
 }
 
 /// Why DATABASE_URL is set and not used.
-pub enum IgnoredUrl {
-    NotPostgres,
-    /// It has keywords, and another setting names the database.
-    Keywords,
-    /// `-d` names the database.
-    Overridden,
-}
+type IgnoredUrl = &'static str;
+const NOT_POSTGRES: IgnoredUrl = "which is not a PostgreSQL URL";
+const KEYWORDS: IgnoredUrl = "which has keywords, and is not a PostgreSQL URL";
+const OVERRIDDEN: IgnoredUrl = "since -d names the database";
 
 pub fn merge(flags: &Flags) -> Result<(Parsed, Option<IgnoredUrl>)> {
     let mut from_flags = Parameters::default();
@@ -66,7 +63,7 @@ pub fn merge(flags: &Flags) -> Result<(Parsed, Option<IgnoredUrl>)> {
     let url = variable("DATABASE_URL").map(|url| url.filter(|url| !url.trim().is_empty()));
     let (mut merged, ignored_url) = match (&flags.dbname, url) {
         (Some(dbname), Ok(None)) => (syntax::parse(dbname)?, None),
-        (Some(dbname), _) => (syntax::parse(dbname)?, Some(IgnoredUrl::Overridden)),
+        (Some(dbname), _) => (syntax::parse(dbname)?, Some(OVERRIDDEN)),
         (None, url) => match url? {
             Some(url) => database_url(&url, &from_flags, &from_variables)?,
             None => Default::default(),
@@ -92,7 +89,7 @@ pub fn merge(flags: &Flags) -> Result<(Parsed, Option<IgnoredUrl>)> {
     let has_database = parameters.text("dbname").is_some() || flags.lock_db.is_some();
     // Older hosts ignore it too, so locking where it says would not exclude them.
     ensure!(
-        has_database || !matches!(ignored_url, Some(IgnoredUrl::Keywords)),
+        has_database || ignored_url != Some(KEYWORDS),
         "DATABASE_URL has keywords in place of a URL, and pglock does not read those; \
          name the lock's database with PGDATABASE or -d, on all hosts at once"
     );
@@ -128,9 +125,9 @@ fn database_url(
         };
         let why = match unquoted.split_once('=') {
             // SQLite's and SQL Server's begin so, and Npgsql's never does.
-            Some(("Data Source", _)) => IgnoredUrl::NotPostgres,
-            Some((name, _)) if is_name(name) => IgnoredUrl::Keywords,
-            _ => IgnoredUrl::NotPostgres,
+            Some(("Data Source", _)) => NOT_POSTGRES,
+            Some((name, _)) if is_name(name) => KEYWORDS,
+            _ => NOT_POSTGRES,
         };
         return Ok((Parsed::default(), Some(why)));
     }

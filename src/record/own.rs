@@ -3,7 +3,7 @@
 //! Rows can vanish or come back, by a restore, a TRUNCATE or an asynchronous failover. A missing
 //! row is written again under a new run number, since the old one may be about to be loaded.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use super::fragments::{AGE, KEPT, REMAINING_WAIT, SETTINGS, encoded_literal, literals};
@@ -92,21 +92,17 @@ impl OwnRows {
         }
     }
 
-    fn state(&self) -> MutexGuard<'_, Written> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn held(&self) -> &LockSet {
         &self.held
     }
 
     /// From now on the rows are not written again. Returns whether this is the first call.
     pub fn note_end(&self) -> bool {
-        !std::mem::replace(&mut self.state().has_ended, true)
+        !std::mem::replace(&mut self.state.lock().unwrap().has_ended, true)
     }
 
     pub fn has_ended(&self) -> bool {
-        self.state().has_ended
+        self.state.lock().unwrap().has_ended
     }
 
     /// Whether others rely on the row. A plain run is paused while its lock is in doubt, and needs
@@ -144,7 +140,7 @@ impl OwnRows {
 
     /// Whether the next winner would find the rows, and wait.
     pub fn is_present(&self, backend: &mut Backend, timeout: Duration) -> Result<bool, DbError> {
-        let Some(run) = self.state().runs.last().copied() else {
+        let Some(run) = self.state.lock().unwrap().runs.last().copied() else {
             return Ok(false);
         };
         let sql = format!(
@@ -178,14 +174,18 @@ impl OwnRows {
             Err(error) => !error.is_rejection || error.may_have_committed,
         };
         if !may_be_written {
-            self.state().runs.retain(|&other| other != run);
+            self.state
+                .lock()
+                .unwrap()
+                .runs
+                .retain(|&other| other != run);
         }
         is_written
     }
 
     fn add_run(&self, record: &Record) -> RunId {
         let run = self.process.next();
-        let mut state = self.state();
+        let mut state = self.state.lock().unwrap();
         state.runs.push(run);
         state.record = Some(record.clone());
         run
@@ -221,7 +221,7 @@ impl OwnRows {
             mut runs,
             record: Some(record),
             ..
-        } = self.state().clone()
+        } = self.state.lock().unwrap().clone()
         else {
             return Ok(());
         };

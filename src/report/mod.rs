@@ -15,7 +15,7 @@ use std::fmt::Display;
 use std::io::{Write, stderr};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Condvar, Mutex, OnceLock};
 use std::time::Duration;
 
 use crate::time::Moment;
@@ -75,7 +75,7 @@ pub fn step(message: impl Display) {
 
 /// Waits, for at most `timeout` if a thread does the writing, until all messages are written.
 pub fn flush(timeout: Duration) {
-    let mut output = lock_output();
+    let mut output = OUTPUT.lock().unwrap();
     if output.has_thread {
         let is_busy = |output: &mut Output| output.is_writing || !output.unwritten.is_empty();
         drop(OUTPUT_CHANGED.wait_timeout_while(output, timeout, is_busy));
@@ -119,15 +119,8 @@ fn fit_to_show(message: &str) -> String {
 }
 
 fn end_step() -> Duration {
-    let began = LAST_STEP
-        .lock()
-        .ok()
-        .and_then(|mut last| last.replace(Moment::now()));
+    let began = LAST_STEP.lock().unwrap().replace(Moment::now());
     began.map_or(Duration::ZERO, Moment::elapsed)
-}
-
-fn lock_output() -> MutexGuard<'static, Output> {
-    OUTPUT.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn write_line(line: &str) {
@@ -136,7 +129,7 @@ fn write_line(line: &str) {
 }
 
 fn write(text: &str) {
-    let mut output = lock_output();
+    let mut output = OUTPUT.lock().unwrap();
     output.unwritten += text;
     output.has_thread = output.has_thread || sys::spawn_thread("stderr", keep_writing).is_ok();
     OUTPUT_CHANGED.notify_all();
@@ -144,13 +137,14 @@ fn write(text: &str) {
 
 fn keep_writing() {
     loop {
-        let waited = OUTPUT_CHANGED.wait_while(lock_output(), |output| output.unwritten.is_empty());
-        let mut output = waited.unwrap_or_else(PoisonError::into_inner);
+        let waited =
+            OUTPUT_CHANGED.wait_while(OUTPUT.lock().unwrap(), |output| output.unwritten.is_empty());
+        let mut output = waited.unwrap();
         let text = std::mem::take(&mut output.unwritten);
         output.is_writing = true;
         drop(output);
         let _ = stderr().write_all(text.as_bytes());
-        lock_output().is_writing = false;
+        OUTPUT.lock().unwrap().is_writing = false;
         OUTPUT_CHANGED.notify_all();
     }
 }
