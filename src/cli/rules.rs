@@ -54,41 +54,30 @@ const NEEDS: [(&str, &[&str], &str); 5] = [
     ("pid", &["hold", "unlock"], "--hold or -u"),
 ];
 
-const CONFLICTS: [(&str, &[&str], &str); 14] = [
-    ("once_per", &["once"], "a run has only one ID"),
+const CONFLICTS: [(&[&str], &[&str], &str); 11] = [
+    (&["once_per"], &["once"], "a run has only one ID"),
     (
-        "once_per",
+        &["once_per", "once"],
         &["leader", "hold"],
         "it is for a command that runs to its end",
     ),
     (
-        "once_per",
+        &["once_per", "once"],
         &["shared", "slots"],
-        "two runs in one period could start side by side",
+        "two runs with one ID or period could start side by side",
     ),
     (
-        "once_per",
+        &["once_per", "once"],
         &["no_record"],
         "only the record knows what has run",
     ),
     (
-        "once",
-        &["leader", "hold"],
-        "it is for a command that runs to its end",
-    ),
-    (
-        "once",
-        &["shared", "slots"],
-        "two runs with one ID could start side by side",
-    ),
-    ("once", &["no_record"], "only the record knows what has run"),
-    (
-        "no_record",
+        &["no_record"],
         &["survive"],
         "the other contenders would not wait for this job in an outage",
     ),
     (
-        "hold",
+        &["hold"],
         &[
             "argv",
             "command",
@@ -101,27 +90,27 @@ const CONFLICTS: [(&str, &[&str], &str); 14] = [
         "--hold runs no command",
     ),
     (
-        "leader",
+        &["leader"],
         &["nonblock", "wait", "conflict_exit_code"],
         "a follower waits for as long as it takes",
     ),
     (
-        "leader",
+        &["leader"],
         &["shared", "min_hold"],
         "a leader holds the lock alone, for as long as it runs",
     ),
     (
-        "slots",
+        &["slots"],
         &["shared", "exclusive"],
         "slots are a mode of their own",
     ),
     (
-        "slots",
+        &["slots"],
         &["server_queue"],
         "the server cannot queue for whichever slot is free",
     ),
     (
-        "command",
+        &["command"],
         &["argv"],
         "-c takes the whole command as one argument",
     ),
@@ -171,11 +160,10 @@ pub fn refuse_conflicts(given: &[String]) -> Result<()> {
             bail!("{} cannot be used with {}", name(mode), name(other));
         }
     }
-    for (option, others, reason) in CONFLICTS
-        .into_iter()
-        .filter(|(option, ..)| is_given(option))
-    {
-        if let Some(other) = others.iter().find(|other| is_given(other)) {
+    for (options, others, reason) in CONFLICTS {
+        if let Some(option) = options.iter().find(|option| is_given(option))
+            && let Some(other) = others.iter().find(|other| is_given(other))
+        {
             bail!(
                 "{} cannot be used with {}: {reason}",
                 name(option),
