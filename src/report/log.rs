@@ -32,8 +32,8 @@ pub struct LogEntry {
     pub key: Option<Key>,
     pub database: Option<String>,
     began: Moment,
-    job_started: Option<Moment>,
-    job_ended: Option<Moment>,
+    pub job_started: Option<Moment>,
+    pub job_ended: Option<Moment>,
 }
 
 /// The fields are documented, and scripts rely on them.
@@ -48,16 +48,6 @@ struct LogLine {
     status: i32,
     waited_seconds: f64,
     ran_seconds: Option<f64>,
-}
-
-impl LogEntry {
-    pub fn job_started(&mut self) {
-        self.job_started = Some(Moment::now());
-    }
-
-    pub fn job_ended(&mut self) {
-        self.job_ended = Some(Moment::now());
-    }
 }
 
 impl RunLog {

@@ -12,11 +12,11 @@ pub struct RunReport {
     pub subject: Subject,
     /// While the job has yet to start.
     progress: Option<ProgressLine>,
-    systemd: Option<Systemd>,
+    pub systemd: Systemd,
 }
 
 impl RunReport {
-    pub fn new(subject: Subject, systemd: Option<Systemd>) -> Self {
+    pub fn new(subject: Subject, systemd: Systemd) -> Self {
         Self {
             subject,
             progress: None,
@@ -26,25 +26,7 @@ impl RunReport {
 
     pub fn wait_begins(&mut self, may_be_nested: bool) {
         self.progress = Some(ProgressLine::new(&self.subject, may_be_nested));
-        self.command_ended();
-    }
-
-    pub fn command_starts(&mut self) {
-        if let Some(systemd) = &mut self.systemd {
-            systemd.command_starts(&self.subject);
-        }
-    }
-
-    pub fn command_ended(&mut self) {
-        if let Some(systemd) = &mut self.systemd {
-            systemd.command_ended();
-        }
-    }
-
-    pub fn job_paused(&mut self, is_paused: bool) {
-        if let Some(systemd) = &mut self.systemd {
-            systemd.job_paused(is_paused);
-        }
+        self.systemd.command_ended();
     }
 
     pub fn run_ended(&mut self) {
@@ -53,15 +35,12 @@ impl RunReport {
 
     pub fn due(&self) -> Option<Moment> {
         let progress = self.progress.as_ref().and_then(ProgressLine::due);
-        progress
-            .into_iter()
-            .chain(self.systemd.as_ref().and_then(Systemd::due))
-            .min()
+        progress.into_iter().chain(self.systemd.due()).min()
     }
 
     /// Shows what is due. Returns whether to ask who holds the lock, for [`Self::describe`].
     pub fn tick(&mut self) -> bool {
-        let for_systemd = self.systemd.as_mut().is_some_and(Systemd::tick);
+        let for_systemd = self.systemd.tick();
         self.progress
             .as_mut()
             .is_some_and(|progress| progress.tick(&self.subject) || for_systemd)
@@ -76,17 +55,13 @@ impl RunReport {
     ) {
         if let Some(progress) = &mut self.progress {
             progress.show(&self.subject, position, location, blocker, is_ancestor);
-            if let Some(each) = &mut self.systemd {
-                each.waiting(&self.subject, location, blocker);
-            }
+            self.systemd.waiting(&self.subject, location, blocker);
         }
     }
 
     pub fn tell(&mut self, notice: &Notice) {
         if let Some(progress) = &mut self.progress {
-            if let Some(systemd) = &mut self.systemd {
-                systemd.hear(&self.subject, notice);
-            }
+            self.systemd.hear(&self.subject, notice);
             match notice {
                 Notice::Delaying(time, delay) => progress.delay(&self.subject, *time, delay),
                 Notice::GivingBack | Notice::Retrying(_) => progress.resume(&self.subject),

@@ -18,7 +18,8 @@ const PERIOD: Duration = Duration::from_secs(5);
 const START_TIME: Duration = Duration::from_secs(90);
 
 pub struct Systemd {
-    socket: OsString,
+    /// `None` if there is no systemd to tell.
+    socket: Option<OsString>,
     period: Duration,
     feeds_watchdog: bool,
     is_leader: bool,
@@ -36,8 +37,7 @@ pub fn names(variable: &str, pid: u32) -> bool {
 
 impl Systemd {
     /// `pid` is the process that the caller sees.
-    pub fn from_environment(pid: u32, is_leader: bool) -> Option<Self> {
-        let socket = env::var_os("NOTIFY_SOCKET")?;
+    pub fn from_environment(pid: u32, is_leader: bool) -> Self {
         let is_ours = env::var_os("WATCHDOG_PID").is_none() || names("WATCHDOG_PID", pid);
         let watchdog = env::var("WATCHDOG_USEC")
             .ok()
@@ -45,25 +45,25 @@ impl Systemd {
         let watchdog = watchdog
             .filter(|&time| is_ours && time > 0)
             .map(Duration::from_micros);
-        Some(Self {
-            socket,
+        Self {
+            socket: env::var_os("NOTIFY_SOCKET"),
             period: watchdog.map_or(PERIOD, |time| PERIOD.min(time / 3)),
             feeds_watchdog: watchdog.is_some(),
             is_leader,
             has_command: false,
             due: Some(Moment::now()),
             status: None,
-        })
+        }
     }
 
     pub fn due(&self) -> Option<Moment> {
-        self.due
+        self.due.filter(|_| self.socket.is_some())
     }
 
     /// Sends what is due. Returns whether it was time for that, and so to read again who holds the
     /// lock.
     pub fn tick(&mut self) -> bool {
-        let is_due = self.due.is_some_and(Moment::has_passed);
+        let is_due = self.due().is_some_and(Moment::has_passed);
         if is_due {
             self.due = Some(Moment::after(self.period));
             self.send_state();
@@ -132,12 +132,14 @@ impl Systemd {
         if self.feeds_watchdog {
             message += "WATCHDOG=1\n";
         }
-        if !message.is_empty() {
+        if let Some(socket) = &self.socket
+            && !message.is_empty()
+        {
             let message = Datagram {
                 bytes: message.into_bytes(),
                 descriptors: Vec::new(),
             };
-            let _ = sys::notify_service_manager(&self.socket, &message);
+            let _ = sys::notify_service_manager(socket, &message);
         }
     }
 }

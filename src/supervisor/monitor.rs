@@ -239,7 +239,7 @@ impl<'a> Monitor<'a> {
         }
         for event in self.job.iter_mut().flat_map(|job| job.poll(busy_until)) {
             if let Event::CommandExited(_) = event {
-                self.report.command_ended();
+                self.report.systemd.command_ended();
             }
             self.pending.push(event);
         }
@@ -395,11 +395,11 @@ impl<'a> Monitor<'a> {
                     Pause::begin(&mut job.processes, &self.ports, kill_deadline);
                 job.pause = Some(pause);
                 self.pending.push(Event::Paused(programs));
-                self.report.job_paused(true);
+                self.report.systemd.job_paused(true);
             }
             (Action::Resume, Some(job)) => {
                 job.pause = None;
-                self.report.job_paused(false);
+                self.report.systemd.job_paused(false);
             }
             (Action::Freeze { read_timeout }, Some(job)) => {
                 let took = job.freeze(read_timeout, kill_deadline);
@@ -437,7 +437,7 @@ impl<'a> Monitor<'a> {
                     control.dismiss_clients();
                 }
                 if let Some(entry) = &mut self.log_entry {
-                    entry.job_ended();
+                    entry.job_ended = Some(Moment::now());
                 }
             }
             (Action::SyncWithParent, _) => {
@@ -507,9 +507,9 @@ impl<'a> Monitor<'a> {
         report::flush(Duration::from_millis(100));
         self.publish_lock();
         if let Some(entry) = &mut self.log_entry {
-            entry.job_started();
+            entry.job_started = Some(Moment::now());
         }
-        self.report.command_starts();
+        self.report.systemd.command_starts(&self.report.subject);
         self.find_server();
         let began_at = Moment::now();
         let top = match &self.plan.work {
