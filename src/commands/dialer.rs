@@ -7,11 +7,15 @@ use anyhow::{Context, anyhow};
 use nix::unistd::Pid;
 
 use super::status::Fatal;
+use crate::backend::startup;
+use crate::backend::transaction::Backend;
 use crate::cli::ConnectionOptions;
 use crate::connecting::{DbError, Dial, PasswordCommand, Settings};
 use crate::invocation::RunId;
+use crate::key::Key;
 use crate::key::spec::KeySpec;
 use crate::list::identity;
+use crate::list::inspect::LISTING_TTL;
 use crate::report::{self, messages};
 use crate::sys::{self, SingleThreaded};
 use crate::time::Moment;
@@ -52,6 +56,19 @@ impl Dialer {
         let settings = self.settings()?;
         let application = application("pglock", Pid::this(), None, RunId(random()?));
         self.ask_as(&settings, &application, question)
+    }
+
+    /// The same on the primary. `question` also gets the key, if there is one.
+    pub fn ask_primary<T>(
+        self,
+        key: Option<&KeySpec>,
+        question: impl Fn(&mut Backend, &[Key]) -> Result<T, DbError>,
+    ) -> Result<T, Fatal> {
+        let specs = Vec::from_iter(key.cloned());
+        self.ask(|dial| {
+            let (mut backend, keys) = startup::connect_resolving(dial, LISTING_TTL, &specs)?;
+            question(&mut backend, &keys)
+        })
     }
 
     /// Tries for as long as `--connect-wait` says.

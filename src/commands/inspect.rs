@@ -7,13 +7,13 @@ use nix::unistd::Pid;
 use super::dialer::Dialer;
 use super::run;
 use super::status::{Fatal, finish_printing, print};
-use crate::connecting::Dial;
+use crate::backend::startup;
+use crate::key::set::LockSet;
 use crate::key::spec::KeySpec;
 use crate::list::entry::{Entry, State};
-use crate::list::inspect::{self, Listing};
-use crate::list::output;
-use crate::lock;
-use crate::lock::check::Availability;
+use crate::list::{blocker, inspect, output};
+use crate::nest::client;
+use crate::nest::loans::Borrowed;
 use crate::notice::Notice;
 use crate::options::LockOptions;
 use crate::outcome::{Outcome, code};
@@ -27,26 +27,21 @@ pub fn list(
     all: bool,
     dialer: Dialer,
 ) -> Result<ExitStatus, Fatal> {
-    let Listing {
-        database,
-        location,
-        entries,
-        ..
-    } = dialer.ask(|dial| {
-        let mut listing = inspect::list(dial, key.clone())?;
-        others::note_waits(&mut listing)?;
-        Ok(listing)
+    let (entries, server) = dialer.ask_primary(key.as_ref(), |backend, keys| {
+        let mut entries = inspect::list(backend, key.as_ref(), keys)?;
+        others::note_waits(backend, &mut entries)?;
+        Ok((entries, backend.server.clone()))
     })?;
     let (shown, elsewhere): (Vec<Entry>, Vec<Entry>) = entries
         .into_iter()
-        .partition(|entry| all || entry.database.as_ref() == Some(&database));
+        .partition(|entry| all || entry.database.as_ref() == Some(&server.database));
     let status = finish_printing(output::printout(&shown, json, all).print())?;
     if shown.is_empty() && !json {
         let what = key.as_ref().map_or("no advisory locks".into(), |key| {
             format!("nobody holds {key}")
         });
         let scope = if all { "any database beside " } else { "" };
-        report::warn(format_args!("{what} in {scope}{location}"));
+        report::warn(format_args!("{what} in {scope}{}", server.location));
     }
     let held = elsewhere.iter().filter(|entry| entry.state == State::Held);
     let mut databases: Vec<&str> = held.filter_map(|entry| entry.database.as_deref()).collect();
@@ -65,28 +60,32 @@ pub fn list(
 pub fn print_key(spec: KeySpec, dialer: Dialer) -> Result<ExitStatus, Fatal> {
     let key = match spec.known() {
         Some(key) => key,
-        None => dialer.ask(|dial| inspect::resolve(dial, spec.clone()))?,
+        None => dialer.ask_primary(Some(&spec), |_, keys| Ok(keys[0]))?,
     };
     print(format!("{key}\n"))
 }
 
+/// Whether `-n` would get the lock. It reads `pg_locks`, and takes nothing.
 pub fn check(options: LockOptions, dialer: Dialer) -> Result<ExitStatus, Fatal> {
     let settings = dialer.settings()?;
     let invocation = run::invocation(options, &settings, "pglock", Pid::this())?;
-    let check = |dial: Dial<'_>| lock::check::check(&invocation, dial);
-    match dialer.ask_as(&settings, &invocation.application, check)? {
-        Availability::Free => Ok(code(0)),
-        Availability::Busy { location, blocker } => {
-            let subject = Subject::new(&invocation.options);
-            messages::show(
-                &subject,
-                &Notice::Busy {
-                    location,
-                    blocker: Some(blocker),
-                    timed_out: false,
-                },
-            );
-            Ok(Outcome::Busy.status(invocation.options.busy_status))
-        }
-    }
+    let options = &invocation.options;
+    dialer.ask_as(&settings, &invocation.application, |dial| {
+        let (mut backend, keys) =
+            startup::connect_resolving(dial, options.lease.ttl, &options.keys)?;
+        let mut set = LockSet::new(&keys, options.sharing);
+        let outers = client::outer_holders(&set.keys);
+        let entries = inspect::required_on_keys(&mut backend, &set.all_keys())?;
+        Borrowed::default().take(&invocation, keys[0], &mut set, outers, &entries)?;
+        let Some(blocker) = blocker::find(&entries, &set, backend.pid) else {
+            return Ok(code(0));
+        };
+        let busy = Notice::Busy {
+            location: backend.server.location,
+            blocker: Some(blocker.named(&keys, &options.keys)),
+            timed_out: false,
+        };
+        messages::show(&Subject::new(options), &busy);
+        Ok(Outcome::Busy.status(options.busy_status))
+    })
 }

@@ -5,71 +5,36 @@ use std::time::Duration;
 
 use super::dialer::Dialer;
 use super::status::{Fatal, finish_printing};
-use crate::duration::brief;
 use crate::key::spec::KeySpec;
-use crate::lease::LONGEST_TTL;
 use crate::outcome::code;
-use crate::record::forget::{self, Forgotten};
 use crate::record::history::{self, Selection};
-use crate::record::init::{self, Setup};
 use crate::record::row::PastRun;
 use crate::record::status::KeyStatus;
+use crate::record::{forget, init};
 use crate::report;
 use crate::table::Printout;
 
 const ROWS_IN_TABLE: u32 = 20;
 
 pub fn init(dialer: Dialer) -> Result<ExitStatus, Fatal> {
-    let Setup {
-        location,
-        old_owner,
-        owner,
-        is_superusers,
-        age,
-    } = dialer.ask(init::init)?;
-    let what = match old_owner {
-        None => format!(
-            "created the record in {location}: the schema pglock, with the table pglock.runs, \
-             a version table and three views"
-        ),
-        Some(old_owner) if old_owner != owner => {
-            format!("took the record in {location} over from {old_owner}, with its rows")
-        }
-        Some(_) => format!("the record in {location} is ready"),
-    };
-    let limit = if is_superusers {
-        ""
-    } else {
-        ", so a superuser's runs will not be recorded until a superuser runs --init"
-    };
-    let delay = if age < LONGEST_TTL {
-        format!(
-            "; --survive DUR will still delay its starts until twice DUR after the record was made, \
-             which was {} ago",
-            brief(Duration::from_secs(age.as_secs()))
-        )
-    } else {
-        String::new()
-    };
-    report::warn(format_args!("{what}; it belongs to {owner}{limit}{delay}"));
+    report::warn(dialer.ask_primary(None, |backend, _| init::init(backend))?);
     Ok(code(0))
 }
 
 pub fn forget(key: &KeySpec, dialer: Dialer) -> Result<ExitStatus, Fatal> {
-    let Forgotten {
-        location,
-        deleted,
-        kept,
-    } = dialer.ask(|dial| forget::forget(dial, key.clone()))?;
-    let why = if kept > 0 {
-        ": those have no end, an ID of --once, or a period that is not yet overdue"
-    } else {
-        ""
-    };
-    report::warn(format_args!(
-        "deleted {deleted} of the runs of {key} in {location}, and kept {kept}{why}"
-    ));
-    Ok(code(0))
+    dialer.ask_primary(Some(key), |backend, keys| {
+        let (deleted, kept) = forget::forget(backend, keys[0])?;
+        let why = if kept > 0 {
+            ": those have no end, an ID of --once, or a period that is not yet overdue"
+        } else {
+            ""
+        };
+        report::warn(format_args!(
+            "deleted {deleted} of the runs of {key} in {}, and kept {kept}{why}",
+            backend.location()
+        ));
+        Ok(code(0))
+    })
 }
 
 pub fn history(key: Option<KeySpec>, json: bool, dialer: Dialer) -> Result<ExitStatus, Fatal> {

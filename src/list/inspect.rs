@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use super::entry::{self, Activity, Entry, State};
 use crate::backend::sql::{self, LOCKS, NOW, THIS_DATABASE};
-use crate::backend::startup;
 use crate::backend::transaction::Backend;
-use crate::connecting::{Answer, DbError, Dial};
+use crate::connecting::{Answer, DbError};
 use crate::key::Key;
 use crate::key::derived::{FIRST_TICKET, LockMode};
 use crate::key::spec::KeySpec;
@@ -25,27 +24,16 @@ pub enum Whom {
     Contenders,
 }
 
-pub struct Listing {
-    /// The database that we connected to.
-    pub database: String,
-    pub location: String,
-    /// In every database of the server.
-    pub entries: Vec<Entry>,
-    pub backend: Backend,
-}
-
-/// Asks the server for the key.
-pub fn resolve(dial: Dial<'_>, spec: KeySpec) -> Result<Key, DbError> {
-    Ok(startup::connect_resolving(dial, LISTING_TTL, &[spec])?.1[0])
-}
-
-/// Every advisory lock on the server, or those under one key.
-pub fn list(dial: Dial<'_>, only: Option<KeySpec>) -> Result<Listing, DbError> {
-    let (mut backend, keys) = startup::connect_resolving(dial, LISTING_TTL, only.as_slice())?;
+/// Every advisory lock in every database of the server, or those under the key that `only` resolves to.
+pub fn list(
+    backend: &mut Backend,
+    only: Option<&KeySpec>,
+    keys: &[Key],
+) -> Result<Vec<Entry>, DbError> {
     let locks = backend.guarded(&locks_query("true"), LISTING_TIMEOUT)?;
-    let mut entries = entries(&mut backend, &locks, &keys, true, LISTING_TIMEOUT)?;
+    let mut entries = entries(backend, &locks, keys, true, LISTING_TIMEOUT)?;
     // Some tools' keys differ from one database to the next.
-    let wanted_in = |database: &str| match only.as_ref().map(|spec| &spec.source) {
+    let wanted_in = |database: &str| match only.map(|spec| &spec.source) {
         Some(Source::Database(formula, schema)) => Some(formula(database, schema)),
         _ => keys.first().copied(),
     };
@@ -54,19 +42,14 @@ pub fn list(dial: Dial<'_>, only: Option<KeySpec>) -> Result<Listing, DbError> {
     for group in entries
         .chunk_by_mut(|left, right| (left.key, &left.database) == (right.key, &right.database))
     {
-        let name = (only.as_ref().and_then(|spec| spec.name.clone()))
+        let name = (only.and_then(|spec| spec.name.clone()))
             .or_else(|| group.iter().find_map(Entry::offered_name))
             .or_else(|| tools::owner(group[0].key, &database_of(&group[0])));
         for entry in group {
             entry.name.clone_from(&name);
         }
     }
-    Ok(Listing {
-        database: backend.server.database.clone(),
-        location: backend.location().to_owned(),
-        entries,
-        backend,
-    })
+    Ok(entries)
 }
 
 /// The entries for these keys, unless the server does not give them within `timeout`.

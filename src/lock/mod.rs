@@ -8,7 +8,6 @@
 mod acquire;
 mod after_job;
 pub mod announcement;
-pub mod check;
 pub mod evict;
 mod hold;
 mod holder;

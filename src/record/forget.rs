@@ -8,26 +8,17 @@ use super::errors::explain;
 use super::fragments::literals;
 use super::period::{ID_PATTERN, Period};
 use super::trust::{Record, require};
-use crate::backend::startup;
 use crate::backend::transaction::Backend;
-use crate::connecting::{DbError, Dial};
+use crate::connecting::DbError;
 use crate::key::Key;
-use crate::key::spec::KeySpec;
-use crate::list::inspect::LISTING_TTL;
 
 const TIMEOUT: Duration = Duration::from_secs(600);
 const SETTINGS: &str = "SET LOCAL lock_timeout = '10s'; SET LOCAL row_security = off";
 
-pub struct Forgotten {
-    pub location: String,
-    pub deleted: u64,
-    pub kept: u64,
-}
-
-pub fn forget(dial: Dial<'_>, spec: KeySpec) -> Result<Forgotten, DbError> {
-    let (mut backend, keys) = startup::connect_resolving(dial, LISTING_TTL, &[spec])?;
+/// Returns how many rows were deleted, and how many kept.
+pub fn forget(backend: &mut Backend, key: Key) -> Result<(u64, u64), DbError> {
     backend.timeout = Some(TIMEOUT);
-    delete(&mut backend, keys[0]).map_err(|error| {
+    delete(backend, key).map_err(|error| {
         if error.is(&SqlState::INSUFFICIENT_PRIVILEGE) {
             error.reworded(format_args!(
                 "{error}; only the record's owner may --forget"
@@ -39,7 +30,7 @@ pub fn forget(dial: Dial<'_>, spec: KeySpec) -> Result<Forgotten, DbError> {
 }
 
 /// An ID of `--once`, and a period that may not be over, keep their job from running again.
-fn delete(backend: &mut Backend, key: Key) -> Result<Forgotten, DbError> {
+fn delete(backend: &mut Backend, key: Key) -> Result<(u64, u64), DbError> {
     require(Record::open(backend, TIMEOUT)?, "--forget", backend)?;
     let periods = backend.guarded(
         &format!(
@@ -67,9 +58,5 @@ fn delete(backend: &mut Backend, key: Key) -> Result<Forgotten, DbError> {
         literals(overdue)
     );
     let answer = backend.write(&sql, "local", TIMEOUT)?;
-    Ok(Forgotten {
-        location: backend.location().to_owned(),
-        deleted: answer.get("deleted")?,
-        kept: answer.get("kept")?,
-    })
+    Ok((answer.get("deleted")?, answer.get("kept")?))
 }

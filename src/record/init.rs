@@ -6,27 +6,17 @@ use postgres::error::SqlState;
 
 use super::fragments::AGE;
 use super::trust::{Record, require};
-use crate::backend::startup;
-use crate::connecting::{DbError, Dial};
-use crate::list::inspect::LISTING_TTL;
+use crate::backend::transaction::Backend;
+use crate::connecting::DbError;
+use crate::duration::brief;
+use crate::lease::LONGEST_TTL;
 
 pub const SCHEMA: &str = include_str!("schema.sql");
 /// Taking a record over copies its rows.
 const TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// What `--init` found and left.
-pub struct Setup {
-    pub location: String,
-    /// `None` if there was no record.
-    pub old_owner: Option<String>,
-    pub owner: String,
-    pub is_superusers: bool,
-    /// How long ago the record was made.
-    pub age: Duration,
-}
-
-pub fn init(dial: Dial<'_>) -> Result<Setup, DbError> {
-    let (mut backend, _) = startup::connect_resolving(dial, LISTING_TTL, &[])?;
+/// Returns what to tell the user.
+pub fn init(backend: &mut Backend) -> Result<String, DbError> {
     backend.timeout = Some(TIMEOUT);
     let owner = |column| {
         format!(
@@ -41,18 +31,7 @@ pub fn init(dial: Dial<'_>) -> Result<Setup, DbError> {
         owner("old_owner"),
         owner("owner")
     );
-    let mut set_up = || {
-        let answer = backend.write(&sql, "local", TIMEOUT)?;
-        // Somebody else's record is left as it is, and may not work.
-        require(Record::open(&mut backend, TIMEOUT)?, "--init", &backend)?;
-        let sql = format!("SELECT FROM pglock.runs LIMIT 0; {AGE} FROM pglock.format_1");
-        let age = backend.guarded(&sql, TIMEOUT)?.optional("age");
-        Ok::<_, DbError>((
-            answer,
-            age.and_then(|age| Duration::try_from_secs_f64(age).ok()),
-        ))
-    };
-    let (answer, age) = set_up().map_err(|error| {
+    set_up(backend, &sql).map_err(|error| {
         let advice = if error.is(&SqlState::INSUFFICIENT_PRIVILEGE) {
             "; run --init as a superuser, or first GRANT the owners of the database and of any record TO this role"
         } else {
@@ -60,12 +39,41 @@ pub fn init(dial: Dial<'_>) -> Result<Setup, DbError> {
         };
         let location = backend.location();
         error.reworded(format_args!("cannot set up the record in {location}: {error}{advice}"))
-    })?;
-    Ok(Setup {
-        location: backend.location().to_owned(),
-        old_owner: answer.optional("old_owner"),
-        owner: answer.get("owner")?,
-        is_superusers: answer.is_true("owner_is_superuser"),
-        age: age.unwrap_or_default(),
     })
+}
+
+fn set_up(backend: &mut Backend, sql: &str) -> Result<String, DbError> {
+    let answer = backend.write(sql, "local", TIMEOUT)?;
+    // Somebody else's record is left as it is, and may not work.
+    require(Record::open(backend, TIMEOUT)?, "--init", backend)?;
+    let sql = format!("SELECT FROM pglock.runs LIMIT 0; {AGE} FROM pglock.format_1");
+    let age = backend.guarded(&sql, TIMEOUT)?.optional("age");
+    let age = Duration::from_secs(age.unwrap_or(0.0) as u64);
+
+    let (location, owner) = (backend.location(), answer.get::<String>("owner")?);
+    let what = match answer.text("old_owner") {
+        None => format!(
+            "created the record in {location}: the schema pglock, with the table pglock.runs, \
+             a version table and three views"
+        ),
+        Some(old_owner) if old_owner != owner => {
+            format!("took the record in {location} over from {old_owner}, with its rows")
+        }
+        Some(_) => format!("the record in {location} is ready"),
+    };
+    let limit = if answer.is_true("owner_is_superuser") {
+        ""
+    } else {
+        ", so a superuser's runs will not be recorded until a superuser runs --init"
+    };
+    let delay = if age < LONGEST_TTL {
+        format!(
+            "; --survive DUR will still delay its starts until twice DUR after the record was made, \
+             which was {} ago",
+            brief(age)
+        )
+    } else {
+        String::new()
+    };
+    Ok(format!("{what}; it belongs to {owner}{limit}{delay}"))
 }

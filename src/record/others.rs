@@ -14,7 +14,6 @@ use crate::key::set::LockSet;
 use crate::key::spec::KeySpec;
 use crate::lease::{LONGEST_TTL, Lease};
 use crate::list::entry::{Entry, State};
-use crate::list::inspect::Listing;
 use crate::text::sql_literal;
 use crate::time::Moment;
 
@@ -174,9 +173,10 @@ pub fn unfinished_runs(
 
 /// For `--list`: notes which holders have not started their job. It does without a record that
 /// cannot be read.
-pub fn note_waits(listing: &mut Listing) -> Result<(), DbError> {
-    let is_here = |entry: &Entry| entry.database.as_ref() == Some(&listing.database);
-    let mut holders = listing.entries.clone();
+pub fn note_waits(backend: &mut Backend, entries: &mut [Entry]) -> Result<(), DbError> {
+    let database = Some(backend.server.database.clone());
+    let is_here = |entry: &Entry| entry.database == database;
+    let mut holders = entries.to_vec();
     holders.retain(|it| is_here(it) && it.state <= State::Reclaiming && it.identity().is_some());
     let keys: Vec<Key> = holders
         .iter()
@@ -186,11 +186,11 @@ pub fn note_waits(listing: &mut Listing) -> Result<(), DbError> {
     if keys.is_empty() {
         return Ok(());
     }
-    let runs = match unfinished_runs(&mut listing.backend, &keys, Duration::from_secs(2)) {
+    let runs = match unfinished_runs(backend, &keys, Duration::from_secs(2)) {
         Err(error) if error.is_rejection => return Ok(()),
         runs => runs?,
     };
-    for entry in listing.entries.iter_mut().filter(|it| is_here(it)) {
+    for entry in entries.iter_mut().filter(|it| is_here(it)) {
         entry.waits_for = awaited_by(entry, &holders, &runs).map(|run| run.description.clone());
     }
     Ok(())
