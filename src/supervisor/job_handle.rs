@@ -48,29 +48,17 @@ pub fn variables(
     tag: Option<String>,
     invocation: &Invocation,
 ) -> Vec<(&'static str, Variable)> {
-    let set = |value: Option<String>| value.map_or(Variable::Unset, Variable::Text);
+    let (own, once) = (&info.keys[0], invocation.options.once.as_ref());
     let mut variables = vec![
-        ("PGLOCK_KEY", Variable::Text(info.keys[0].key.to_string())),
-        (
-            "PGLOCK_BACKEND_PID",
-            Variable::Text(info.keys[0].backend.to_string()),
-        ),
-        (
-            "PGLOCK_SLOT",
-            set(info.slot.map(|(_, slot)| slot.to_string())),
-        ),
-        (
-            "PGLOCK_TOKEN",
-            set(info.token.map(|token| token.to_string())),
-        ),
+        ("PGLOCK_KEY", text(Some(own.key))),
+        ("PGLOCK_BACKEND_PID", text(Some(own.backend))),
+        ("PGLOCK_SLOT", text(info.slot.map(|(_, slot)| slot))),
+        ("PGLOCK_TOKEN", text(info.token)),
     ];
-    if let Some(once) = &invocation.options.once {
-        variables.push(("PGLOCK_ONCE", Variable::Text(once.id.clone())));
-    }
+    variables.extend(once.map(|once| ("PGLOCK_ONCE", text(Some(&once.id)))));
     if let Some(tag) = tag {
         let tags = nested_tags(&env::var("PGLOCK_TAG").unwrap_or_default(), &tag);
-        variables
-            .extend(["PGAPPNAME", "PGLOCK_TAG"].map(|name| (name, Variable::Text(tags.clone()))));
+        variables.extend(["PGAPPNAME", "PGLOCK_TAG"].map(|name| (name, text(Some(&tags)))));
     }
     if systemd::names("LISTEN_PID", invocation.pid) {
         // The second is another name for the same process, and is checked only if it is there.
@@ -83,6 +71,10 @@ pub fn variables(
         variables.push(("WATCHDOG_PID", Variable::OwnPid));
     }
     variables
+}
+
+fn text(value: Option<impl ToString>) -> Variable {
+    value.map_or(Variable::Unset, |value| Variable::Text(value.to_string()))
 }
 
 impl JobHandle {
