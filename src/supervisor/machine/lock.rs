@@ -126,7 +126,8 @@ impl Machine {
 
             // The monitor shows this itself.
             (LockEvent::Waiting(_), _) => {}
-            // We had ordered the release by the time that this arrived.
+            // In any other state these are out of date. The release was ordered before they arrived, the
+            // old backend no longer has the lock, or the worker that sent them has been dropped.
             (
                 LockEvent::Acquired { .. }
                 | LockEvent::Borrowed(_)
@@ -134,37 +135,12 @@ impl Machine {
                 | LockEvent::Confirmed { .. }
                 | LockEvent::Reclaimed { .. }
                 | LockEvent::Revoked
-                | LockEvent::Taken,
-                Lock::Releasing { .. },
-            ) => {}
-            // The old connection answered first, and the second worker has been dropped.
-            (
-                LockEvent::Confirmed { .. }
-                | LockEvent::Reclaimed { .. }
-                | LockEvent::Revoked
-                | LockEvent::Taken,
-                Lock::Held,
-            ) => {}
-            // The old backend no longer has the lock, whatever it answers.
-            (LockEvent::Heartbeat { .. }, Lock::Reclaiming { is_broken: true }) => {}
-            // The last run's workers sent this before they were dropped.
-            (
-                LockEvent::Heartbeat { .. }
-                | LockEvent::Confirmed { .. }
-                | LockEvent::Reclaimed { .. }
-                | LockEvent::Revoked
                 | LockEvent::Taken
                 | LockEvent::Disconnected(_)
+                | LockEvent::GaveUp(_)
                 | LockEvent::Released,
-                Lock::Acquiring | Lock::Borrowed,
-            )
-            | (_, Lock::Released) => {}
-            // A worker wins or gives up only once, and releases only when ordered to.
-            (
-                LockEvent::Acquired { .. } | LockEvent::Borrowed(_) | LockEvent::GaveUp(_),
-                Lock::Held | Lock::Borrowed | Lock::Reclaiming { .. },
-            )
-            | (LockEvent::Released, Lock::Held | Lock::Reclaiming { .. }) => {}
+                _,
+            ) => {}
         }
     }
 
