@@ -80,16 +80,19 @@ impl World {
         );
     }
 
+    /// Has the monitor hear of something that happens to the present job.
+    pub fn deliver_after(&mut self, delay: Duration, who: usize, event: Event) {
+        let run = self.contenders[who].job.run;
+        self.schedule(delay, Happening::Deliver(who, run, event));
+    }
+
     /// Has the parent pass an event on to the monitor.
     pub fn relay(&mut self, who: usize, event: Event) {
         let arrival = self.now + self.any_time(60);
         let contender = &mut self.contenders[who];
         contender.parent_busy_until = arrival.max(contender.parent_busy_until);
-        let (delay, run) = (
-            contender.parent_busy_until.since(self.now),
-            contender.job.run,
-        );
-        self.schedule(delay, Happening::Deliver(who, run, event));
+        let delay = contender.parent_busy_until.since(self.now);
+        self.deliver_after(delay, who, event);
     }
 
     pub fn signal_command(&mut self, who: usize, signal: i32) {
@@ -115,26 +118,16 @@ impl World {
             self.any_time(3000),
         );
         let job = &mut self.contenders[who].job;
-        let run = job.run;
         if !job.is_stopping && has_container {
             job.has_container = true;
-            self.schedule(
-                lifetime,
-                Happening::Deliver(
-                    who,
-                    run,
-                    Event::Containers {
-                        any: false,
-                        proxies: Vec::new(),
-                    },
-                ),
-            );
+            let gone = Event::Containers {
+                any: false,
+                proxies: Vec::new(),
+            };
+            self.deliver_after(lifetime, who, gone);
         }
         self.contenders[who].job.is_stopping = true;
-        self.schedule(
-            Duration::ZERO,
-            Happening::Deliver(who, run, Event::Frozen(took)),
-        );
+        self.deliver_after(Duration::ZERO, who, Event::Frozen(took));
     }
 
     pub fn end_tree(&mut self, who: usize, signal: i32, within_millis: u64) {
@@ -148,17 +141,16 @@ impl World {
         }
     }
 
-    /// Returns what the monitor sees of it.
-    pub fn end_command(&mut self, who: usize, run: u32, status: i32) -> Vec<Event> {
+    pub fn command_ends(&mut self, who: usize, run: u32, status: i32) {
         let contender = &mut self.contenders[who];
         let is_leader = contender.options().wait == WaitPolicy::Leader;
         let job = &mut contender.job;
         if job.run != run || !job.has_command {
-            return Vec::new();
+            return self.feed(who, Vec::new());
         }
         if job.is_paused {
             job.put_off.push(Happening::CommandEnds(who, run, status));
-            return Vec::new();
+            return self.feed(who, Vec::new());
         }
         // A leader's daemon takes HUP as a reload.
         let is_normal = [0, FAILURE].contains(&status)
@@ -172,23 +164,20 @@ impl World {
         if !job.has_descendants {
             events.push(Event::TreeEmpty);
         }
-        events
+        self.feed(who, events);
     }
 
-    pub fn end_descendants(&mut self, who: usize, run: u32) -> Vec<Event> {
+    pub fn descendants_end(&mut self, who: usize, run: u32) {
         let job = &mut self.contenders[who].job;
         if job.run != run || !job.has_descendants {
-            return Vec::new();
+            return self.feed(who, Vec::new());
         }
         if job.is_paused {
             job.put_off.push(Happening::DescendantsEnd(who, run));
-            return Vec::new();
+            return self.feed(who, Vec::new());
         }
         job.has_descendants = false;
-        if job.has_command {
-            Vec::new()
-        } else {
-            vec![Event::TreeEmpty]
-        }
+        let is_empty = !job.has_command;
+        self.feed(who, Vec::from_iter(is_empty.then_some(Event::TreeEmpty)));
     }
 }

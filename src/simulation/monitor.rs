@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use libc::{SIGHUP, SIGKILL, SIGTERM, SIGUSR1};
 
-use super::system::ModelSystem;
-use super::system::Task;
+use super::system::{ModelSystem, Task};
 use super::world::{Happening, LAST_CALL, World, millis};
 use crate::job::command_line::DockerCommand;
-use crate::job::signals::{Origin, Received};
+use crate::job::signals::Origin;
 use crate::lock::messages::{LockEvent, Order};
 use crate::notice::{Notice, Step};
 use crate::outcome::Outcome;
@@ -152,16 +151,7 @@ impl World {
         };
         contender.job.requests_in_pause += u32::from(asks_to_end && contender.job.is_paused);
         contender.was_asked_to_end |= asks_to_end && contender.machine.is_some();
-        let is_ctrl_c = matches!(
-            event,
-            Event::Signal(
-                Received {
-                    origin: Origin::Terminal,
-                    ..
-                },
-                _
-            )
-        );
+        let is_ctrl_c = matches!(&event, Event::Signal(it, _) if it.origin == Origin::Terminal);
         let job = &contender.job;
         let was_running = job.has_command && job.interrupts == 0 && !job.is_paused;
         self.feed(who, vec![event]);
@@ -230,25 +220,18 @@ impl World {
                     self.judge_kill(who);
                     self.end_tree(who, SIGKILL, 20);
                 }
-                let killed = Happening::Deliver(
-                    who,
-                    run,
-                    Event::Killed {
-                        clients: false,
-                        others: is_alive,
-                    },
-                );
-                self.schedule(Duration::ZERO, killed);
+                let killed = Event::Killed {
+                    clients: false,
+                    others: is_alive,
+                };
+                self.deliver_after(Duration::ZERO, who, killed);
             }
             Action::EndCommandsSessions(_) => {}
             Action::EndSessions { .. } if job.has_sql => {
                 self.order(who, Order::EndSessions(Arc::new(JobSockets::none())))
             }
             Action::EndSessions { .. } => {
-                self.schedule(
-                    Duration::ZERO,
-                    Happening::Deliver(who, run, Event::Lock(LockEvent::SessionsEnded)),
-                );
+                self.deliver_after(Duration::ZERO, who, Event::Lock(LockEvent::SessionsEnded))
             }
             Action::DismissClients => {
                 if job.may_leave_a_daemon {
@@ -298,15 +281,5 @@ impl World {
             Notice::Cleanup(CleanupNotice::Abandoned) => self.contenders[who].job.has_sql = false,
             _ => {}
         }
-    }
-
-    pub fn command_ends(&mut self, who: usize, run: u32, status: i32) {
-        let events = self.end_command(who, run, status);
-        self.feed(who, events);
-    }
-
-    pub fn descendants_end(&mut self, who: usize, run: u32) {
-        let events = self.end_descendants(who, run);
-        self.feed(who, events);
     }
 }
