@@ -29,23 +29,11 @@ use worker::Worker;
 
 /// The life of a lock. `after_loss` says that an earlier worker of this process has lost it.
 pub fn run(worker: &Worker<'_>, after_loss: bool) {
-    let acquired = match acquire::acquire(worker, after_loss) {
-        Ok(acquired) => acquired,
-        Err(error) => return give_up(worker, error),
-    };
-    let Some(holder) = acquired.holder else {
-        worker.send(LockEvent::Borrowed(acquired.grant));
-        return after_job::serve_borrowed(worker);
-    };
-    if acquired.is_recorded {
-        worker.send(LockEvent::Recorded);
+    match acquire::acquire(worker, after_loss) {
+        Ok(Some(holder)) => hold_and_release(worker, holder),
+        Ok(None) => after_job::serve_borrowed(worker),
+        Err(error) => give_up(worker, error),
     }
-    worker.send(LockEvent::Acquired {
-        grant: acquired.grant,
-        sent_at: holder.server.last_ack_sent_at(),
-        taken_at: holder.lock.taken_at,
-    });
-    hold_and_release(worker, holder);
 }
 
 /// The same for a second worker, when the first one's connection has failed or gone silent.

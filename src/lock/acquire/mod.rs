@@ -18,7 +18,6 @@ mod start;
 mod turn;
 mod waiter;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::holder::Holder;
@@ -27,26 +26,23 @@ use super::worker::Worker;
 use crate::connecting::{DbError, DbErrorKind};
 use attempt::Attempt;
 use error::AcquireError;
-use start::Start;
+use predecessors::Win;
 use turn::Waited;
 use waiter::Waiter;
 
-pub struct Acquired<'a> {
-    /// `None` if outer holders have everything.
-    pub holder: Option<Holder<'a>>,
-    pub grant: Box<Grant>,
-    /// Whether the record has the run's rows.
-    pub is_recorded: bool,
-}
-
 /// What one connection came to.
 enum Round<'a> {
-    Acquired(Box<Acquired<'a>>),
+    Held(Box<Holder<'a>>),
+    Borrowed,
     /// Connect again after this time.
     Pause(Duration),
 }
 
-pub fn acquire<'a>(worker: &'a Worker<'a>, after_loss: bool) -> Result<Acquired<'a>, AcquireError> {
+/// Gets the lock and sends the monitor its grant. Returns `None` if outer holders have everything.
+pub fn acquire<'a>(
+    worker: &'a Worker<'a>,
+    after_loss: bool,
+) -> Result<Option<Holder<'a>>, AcquireError> {
     let mut waiter = Waiter::new(worker);
     let mut pause = Duration::ZERO;
     if after_loss {
@@ -67,7 +63,8 @@ pub fn acquire<'a>(worker: &'a Worker<'a>, after_loss: bool) -> Result<Acquired<
             Err(error) => back_off(&mut waiter, error)?,
         };
         match round {
-            Round::Acquired(acquired) => return Ok(*acquired),
+            Round::Held(holder) => return Ok(Some(*holder)),
+            Round::Borrowed => return Ok(None),
             Round::Pause(next) => pause = next,
         }
     }
@@ -90,7 +87,7 @@ fn use_connection<'a>(
             Err(error) => break error,
         };
         match waiter.lead_up_to_start(&mut attempt, held, was_blocked) {
-            Ok(Some(start)) => return Ok(holding(attempt, start)),
+            Ok(Some((win, lock))) => return Ok(holding(waiter, attempt, &win, lock)),
             // It was given back to an earlier holder.
             Ok(None) => {}
             Err(error) => break error,
@@ -148,30 +145,19 @@ fn clean_up(
     error
 }
 
-fn holding(attempt: Attempt<'_>, start: Start) -> Round<'_> {
-    let lock = OwnLock {
-        socket: attempt.server.socket(),
-        info: attempt.lock_info(&start.win.held, start.token),
-        set: start.win.held.clone(),
-        rows: start.rows,
-        backend: attempt.server.backend_pid(),
-        started: Arc::default(),
-        clock: Arc::default(),
-        host_index: attempt.server.info().host_index,
-        taken_at: start.win.at,
-    };
+fn holding<'a>(waiter: &Waiter<'a>, attempt: Attempt<'a>, win: &Win, lock: OwnLock) -> Round<'a> {
     let holder = Holder {
         tickets: attempt.queue.map(|queue| queue.tickets).unwrap_or_default(),
-        has_read_record: start.win.record.is_some(),
-        has_start_delay: start.win.record.is_none() || start.win.young_until.is_some(),
+        has_read_record: win.record.is_some(),
+        has_start_delay: win.record.is_none() || win.young_until.is_some(),
         ..Holder::new(attempt.server, lock)
     };
-    let grant = holder.grant(attempt.borrowed.streams);
-    Round::Acquired(Box::new(Acquired {
-        holder: Some(holder),
-        grant,
-        is_recorded: start.is_recorded,
-    }))
+    waiter.worker.send(LockEvent::Acquired {
+        grant: holder.grant(attempt.borrowed.streams),
+        sent_at: holder.server.last_ack_sent_at(),
+        taken_at: win.at,
+    });
+    Round::Held(Box::new(holder))
 }
 
 /// Outer holders have everything, so the connection is closed.
@@ -188,9 +174,6 @@ fn borrowed<'a>(waiter: &Waiter<'a>, mut attempt: Attempt<'a>) -> Result<Round<'
     });
     drop(attempt.server);
     waiter.sleep(waiter.worker.now() + waiter.options().lock_delay)?;
-    Ok(Round::Acquired(Box::new(Acquired {
-        holder: None,
-        grant,
-        is_recorded: false,
-    })))
+    waiter.worker.send(LockEvent::Borrowed(grant));
+    Ok(Round::Borrowed)
 }

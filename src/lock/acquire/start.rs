@@ -10,7 +10,7 @@ use super::predecessors::{RECLAIM_GRACE, Win};
 use super::waiter::Waiter;
 use crate::connecting::{DbError, DbErrorKind, Wake};
 use crate::key::set::{LockSet, Sharing};
-use crate::lock::messages::LockEvent;
+use crate::lock::messages::{LockEvent, OwnLock};
 use crate::notice::{Delay, Notice};
 use crate::record::own::OwnRows;
 use crate::sessions::cleanup::CleanupProgress;
@@ -21,15 +21,6 @@ const CHECK_PERIODS: [Duration; 2] = [Duration::from_millis(50), Duration::from_
 /// By this long after a win, the NOTIFY of the release that allowed it has surely been sent.
 const NOTIFY_TIME: Duration = Duration::from_millis(40);
 
-/// What a job starts with.
-pub struct Start {
-    pub win: Win,
-    pub rows: Arc<OwnRows>,
-    /// Whether the record has those rows.
-    pub is_recorded: bool,
-    pub token: Option<i64>,
-}
-
 impl Waiter<'_> {
     /// Returns `None` if the lock was given back to an earlier holder.
     pub fn lead_up_to_start(
@@ -37,7 +28,7 @@ impl Waiter<'_> {
         attempt: &mut Attempt<'_>,
         held: LockSet,
         was_blocked: bool,
-    ) -> Result<Option<Start>, AcquireError> {
+    ) -> Result<Option<(Win, OwnLock)>, AcquireError> {
         let options = self.options();
         // Safeguard: the winner of a slot finds out which holders have gone.
         if self.predecessors.needs_holders() {
@@ -97,12 +88,21 @@ impl Waiter<'_> {
             self.check_cancelled()?;
         }
         self.unstarted = None;
-        Ok(Some(Start {
-            win,
+        if is_recorded {
+            self.worker.send(LockEvent::Recorded);
+        }
+        let lock = OwnLock {
+            socket: attempt.server.socket(),
+            info: attempt.lock_info(&win.held, token),
+            set: win.held.clone(),
             rows,
-            is_recorded,
-            token,
-        }))
+            backend: attempt.server.backend_pid(),
+            started: Arc::default(),
+            clock: Arc::default(),
+            host_index: attempt.server.info().host_index,
+            taken_at: win.at,
+        };
+        Ok(Some((win, lock)))
     }
 
     /// Holds the lock until no earlier job can be running. Returns false if a holder wants it back.
