@@ -23,7 +23,7 @@ use std::time::Duration;
 use super::holder::Holder;
 use super::messages::{Grant, LockEvent, OwnLock};
 use super::worker::Worker;
-use crate::connecting::{DbError, DbErrorKind};
+use crate::connecting::DbErrorKind;
 use attempt::Attempt;
 use error::AcquireError;
 use predecessors::Win;
@@ -60,7 +60,7 @@ pub fn acquire<'a>(
         waiter.sleep((now + pause).capped(deadline))?;
         let round = match Attempt::open(worker) {
             Ok(attempt) => use_connection(&mut waiter, attempt)?,
-            Err(error) => back_off(&mut waiter, error)?,
+            Err(error) => Round::Pause(waiter.retry.on_error(error, &mut waiter.predecessors)?),
         };
         match round {
             Round::Held(holder) => return Ok(Some(*holder)),
@@ -112,17 +112,13 @@ fn use_connection<'a>(
     match error.kind {
         DbErrorKind::Settings => Err(error.into()),
         DbErrorKind::Refused => Err(in_context.into()),
-        DbErrorKind::Declined | DbErrorKind::Unreachable => back_off(waiter, in_context),
+        DbErrorKind::Declined | DbErrorKind::Unreachable => {
+            let pause = waiter
+                .retry
+                .on_error(in_context, &mut waiter.predecessors)?;
+            Ok(Round::Pause(pause))
+        }
     }
-}
-
-fn back_off<'a>(waiter: &mut Waiter<'a>, error: DbError) -> Result<Round<'a>, AcquireError> {
-    let retry = waiter.retry.on_error(error)?;
-    // Safeguard: whatever took our connection may have taken the holder's, so we stand back for it.
-    if retry.is_outage {
-        waiter.predecessors.on_disconnected();
-    }
-    Ok(Round::Pause(retry.pause))
 }
 
 /// Leaves nothing of ours on a connection that may still work. Returns the final reason for giving

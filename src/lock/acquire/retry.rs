@@ -5,6 +5,7 @@ use std::time::Duration;
 use postgres::error::SqlState;
 
 use super::line::POLL;
+use super::predecessors::Predecessors;
 use crate::connecting::{DbError, DbErrorKind, WAIT_FOR_IT, without_host_advice};
 use crate::lock::worker::Worker;
 use crate::notice::Notice;
@@ -39,12 +40,6 @@ pub struct Retry<'a> {
     backoff: Duration,
     /// The last pause of a waiter that left its connection to others.
     absence: Duration,
-}
-
-pub struct NextTry {
-    pub pause: Duration,
-    /// False if the server only had no room for us.
-    pub is_outage: bool,
 }
 
 impl<'a> Retry<'a> {
@@ -113,8 +108,12 @@ impl<'a> Retry<'a> {
         self.absence.mul_f64(0.75 + fastrand::f64() / 2.0)
     }
 
-    /// Returns the error if it is final.
-    pub fn on_error(&mut self, mut error: DbError) -> Result<NextTry, DbError> {
+    /// Returns the pause before the next try, or the error if it is final.
+    pub fn on_error(
+        &mut self,
+        mut error: DbError,
+        predecessors: &mut Predecessors,
+    ) -> Result<Duration, DbError> {
         if self.has_connected {
             error = without_host_advice(&error);
         }
@@ -146,20 +145,16 @@ impl<'a> Retry<'a> {
         if is_full && !options.wait.is_over(now) {
             // A server that is full may next be too slow to say so.
             self.has_connected = true;
-            return Ok(NextTry {
-                pause: self.pause_for_room(),
-                is_outage: false,
-            });
+            return Ok(self.pause_for_room());
         }
+        // Safeguard: whatever took our connection may have taken the holder's, so we stand back for it.
+        predecessors.on_disconnected();
         let mut until = now + self.backoff;
         self.backoff = (self.backoff * 2).min(BACKOFF[1]);
         if !self.has_connected && self.is_ahead(options.connect_until) {
             until = until.capped(options.connect_until);
         }
-        Ok(NextTry {
-            pause: until.since(now),
-            is_outage: true,
-        })
+        Ok(until.since(now))
     }
 
     fn may_retry(&mut self, error: &DbError, is_full: bool) -> bool {
