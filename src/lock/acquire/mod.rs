@@ -78,7 +78,8 @@ fn use_connection<'a>(
     waiter.predecessors.on_connected(waiter.worker.now());
     let error = loop {
         let (held, was_blocked) = match waiter.wait_for_turn(&mut attempt) {
-            Ok(Waited::Won { held, was_blocked }) => (held, was_blocked),
+            Ok(Waited::Won(held)) => (held, false),
+            Ok(Waited::Granted(held)) => (held, true),
             Ok(Waited::Borrowed) => return borrowed(waiter, attempt),
             Ok(Waited::Reconnect) if attempt.server.info().pooled => {
                 return Ok(Round::Pause(waiter.retry.pause_between_logins()));

@@ -31,28 +31,18 @@ const POOLER_TESTS: u32 = 4;
 const DESCRIPTION_LIFETIME: Duration = Duration::from_secs(3);
 
 pub enum Waited {
-    /// With `was_blocked`, the server's own queue granted it, with no regard for a holder that
-    /// reclaims.
-    Won {
-        held: LockSet,
-        was_blocked: bool,
-    },
+    Won(LockSet),
+    /// The server's own queue granted it, with no regard for a holder that reclaims.
+    Granted(LockSet),
     Borrowed,
     /// The connection is better left to others for a while.
     Reconnect,
 }
 
-fn won(held: LockSet) -> Waited {
-    Waited::Won {
-        held,
-        was_blocked: false,
-    }
-}
-
 impl Waiter<'_> {
     pub fn wait_for_turn(&mut self, attempt: &mut Attempt<'_>) -> Result<Waited, AcquireError> {
         if let Some(held) = attempt.held.clone() {
-            return Ok(won(held));
+            return Ok(Waited::Won(held));
         }
         loop {
             self.schedule_outer_poll();
@@ -74,7 +64,7 @@ impl Waiter<'_> {
             if !attempt.has_tried {
                 attempt.has_tried = true;
                 if let Some(held) = attempt.take(AcquireMode::IfNoWaiters)? {
-                    return Ok(won(held));
+                    return Ok(Waited::Won(held));
                 }
             }
             // Each of these returns `None` to begin again, as when an outer holder has turned up.
@@ -93,7 +83,7 @@ impl Waiter<'_> {
 
     fn try_last_time(&mut self, attempt: &mut Attempt<'_>) -> Result<Option<Waited>, AcquireError> {
         let blocker = match attempt.try_now(false)? {
-            Try::Won(held) => return Ok(Some(won(held))),
+            Try::Won(held) => return Ok(Some(Waited::Won(held))),
             Try::Lost(blocker) => blocker,
         };
         let holder = blocker
@@ -174,7 +164,7 @@ impl Waiter<'_> {
             if pause == JOIN_PAUSES[1]
                 && let Some(held) = self.take_if_available(attempt)?
             {
-                return Ok(Some(won(held)));
+                return Ok(Some(Waited::Won(held)));
             }
             let jittered = pause
                 .mul_f64(0.5 + fastrand::f64())
@@ -198,7 +188,7 @@ impl Waiter<'_> {
             self.read_notifications(attempt)?;
             if attempt.queue.as_ref().is_some_and(Queue::is_our_turn) {
                 if let Some(held) = attempt.take(AcquireMode::Try)? {
-                    return Ok(Some(won(held)));
+                    return Ok(Some(Waited::Won(held)));
                 }
                 self.predecessors.on_refused();
                 let now = self.now();
@@ -231,10 +221,7 @@ impl Waiter<'_> {
         };
         // A holder names a blocked waiter only if the server will grant the key to it next.
         attempt.notified_until = self.now();
-        Ok(Waited::Won {
-            held,
-            was_blocked: true,
-        })
+        Ok(Waited::Granted(held))
     }
 
     /// Waits with no state on the server, as a client of a pooler must.
@@ -243,7 +230,7 @@ impl Waiter<'_> {
         let mut first_pause = Some(POLL.mul_f64(fastrand::f64()));
         loop {
             if let Some(held) = self.take_if_available(attempt)? {
-                return Ok(Some(won(held)));
+                return Ok(Some(Waited::Won(held)));
             }
             let until = self
                 .next_poll()
@@ -259,7 +246,7 @@ impl Waiter<'_> {
     /// The same for a waiter that may not keep its connection.
     fn poll_once(&mut self, attempt: &mut Attempt<'_>) -> Result<Option<Waited>, AcquireError> {
         if let Some(held) = self.take_if_available(attempt)? {
-            return Ok(Some(won(held)));
+            return Ok(Some(Waited::Won(held)));
         }
         self.idle(attempt, self.now())?;
         Ok(Some(Waited::Reconnect))
