@@ -32,6 +32,7 @@ pub fn release(holder: &mut Holder<'_>, order: Release) -> Result<(), DbError> {
         };
         announcements.push((key, announcement));
     }
+    holder.server.stop_holding();
     holder.server.release(&holder.lock.set, &announcements)
 }
 

@@ -80,8 +80,13 @@ pub trait Locks {
         whom: Whom,
         timeout: Duration,
     ) -> Result<Option<Vec<Entry>>, DbError>;
-    /// Lets go of a set under which no job has run, if there is one, and ends any transaction.
-    fn give_back(&mut self, held: Option<&LockSet>) -> Result<(), DbError>;
+    /// Lets go of the set, makes an announcement for each key, and ends any transaction.
+    fn release(
+        &mut self,
+        held: &LockSet,
+        announcements: &[(Key, Announcement)],
+    ) -> Result<(), DbError>;
+    fn end_transaction(&mut self) -> Result<(), DbError>;
 }
 
 /// Hearing from other pglocks.
@@ -185,12 +190,8 @@ pub trait Holding {
     ) -> Result<CleanupProgress, DbError>;
     /// The one of these blocked backends that waits for us alone.
     fn next_to_be_granted(&mut self, blocked: &[i32]) -> Result<Option<i32>, DbError>;
-    /// Lets go of the lock, and makes an announcement for each key.
-    fn release(
-        &mut self,
-        held: &LockSet,
-        announcements: &[(Key, Announcement)],
-    ) -> Result<(), DbError>;
+    /// Sends no more answers on. Only the release follows, and then the connection is closed.
+    fn stop_holding(&mut self);
 }
 
 /// Taking the lock back on a new connection.

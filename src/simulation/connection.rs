@@ -51,25 +51,6 @@ impl<'a> ModelServer<'a> {
             blocked_until: None,
         }
     }
-
-    fn unlock(
-        &mut self,
-        set: &LockSet,
-        announcements: &[(Key, Announcement)],
-    ) -> Result<(), DbError> {
-        self.link.ask(|world, pid| {
-            world.database.sessions[pid]
-                .locks
-                .retain(|lock| !set.locks().any(|ours| ours == *lock));
-            world.grant_locks();
-            for &(key, announcement) in announcements {
-                if let Announcement::Released { next: Some(next) } = announcement {
-                    world.aim_at_hand_over(next as usize);
-                }
-                world.announce(pid, key, announcement);
-            }
-        })
-    }
 }
 
 impl Server for ModelServer<'_> {
@@ -149,16 +130,27 @@ impl Locks for ModelServer<'_> {
         Ok(Some(entries))
     }
 
-    fn give_back(&mut self, held: Option<&LockSet>) -> Result<(), DbError> {
-        let Some(set) = held else {
-            return Ok(());
-        };
-        let announcements: Vec<_> = set
-            .all_keys()
-            .into_iter()
-            .map(|key| (key, Announcement::Left))
-            .collect();
-        self.unlock(set, &announcements)
+    fn release(
+        &mut self,
+        set: &LockSet,
+        announcements: &[(Key, Announcement)],
+    ) -> Result<(), DbError> {
+        self.link.ask(|world, pid| {
+            world.database.sessions[pid]
+                .locks
+                .retain(|lock| !set.locks().any(|ours| ours == *lock));
+            world.grant_locks();
+            for &(key, announcement) in announcements {
+                if let Announcement::Released { next: Some(next) } = announcement {
+                    world.aim_at_hand_over(next as usize);
+                }
+                world.announce(pid, key, announcement);
+            }
+        })
+    }
+
+    fn end_transaction(&mut self) -> Result<(), DbError> {
+        Ok(())
     }
 }
 
@@ -425,13 +417,8 @@ impl Holding for ModelServer<'_> {
         })
     }
 
-    fn release(
-        &mut self,
-        held: &LockSet,
-        announcements: &[(Key, Announcement)],
-    ) -> Result<(), DbError> {
+    fn stop_holding(&mut self) {
         self.link.is_holding = false;
-        self.unlock(held, announcements)
     }
 }
 

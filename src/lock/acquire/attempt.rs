@@ -10,6 +10,7 @@ use crate::key::Key;
 use crate::key::set::{LockSet, Sharing};
 use crate::list::blocker::{self, Blocker, Reason};
 use crate::list::inspect::Whom;
+use crate::lock::announcement::Announcement;
 use crate::lock::server::Server;
 use crate::lock::worker::Worker;
 use crate::nest::info::{HeldKey, LockInfo};
@@ -161,7 +162,13 @@ impl<'a> Attempt<'a> {
     /// Lets go of a lock under which no job has run. Our ticket keeps our place.
     pub fn give_back(&mut self) -> Result<(), DbError> {
         self.may_have_earlier_sessions = true;
-        self.server.give_back(self.held.take().as_ref())
+        let Some(held) = self.held.take() else {
+            // A pooler would close the backend of a client that leaves inside a transaction.
+            return self.server.end_transaction();
+        };
+        let left = |key| (key, Announcement::Left);
+        let announcements: Vec<_> = held.all_keys().into_iter().map(left).collect();
+        self.server.release(&held, &announcements)
     }
 
     /// What nested pglocks are told. `own` is what we hold ourselves.

@@ -4,14 +4,12 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{RealServer, locks};
+use super::RealServer;
 use crate::backend::sql::{self, BACKEND_START, NOW, RECORD};
 use crate::backend::transaction::{Backend, Then, statement_timeout};
 use crate::connecting::DbError;
 use crate::key::Key;
 use crate::key::derived::{EVICT_CHANNEL, FIRST_TIMESTAMP, TICKET_STEP, TIMESTAMP_PERIOD};
-use crate::key::set::LockSet;
-use crate::lock::announcement::Announcement;
 use crate::lock::evict;
 use crate::lock::messages::{LockEvent, OwnLock};
 use crate::lock::server::{HolderPoll, Holding};
@@ -150,16 +148,11 @@ impl Holding for RealServer<'_> {
         Ok(answer.and_then(|answer| answer.optional("next")))
     }
 
-    fn release(
-        &mut self,
-        held: &LockSet,
-        announcements: &[(Key, Announcement)],
-    ) -> Result<(), DbError> {
-        let timestamps = self.timestamps.clone().unwrap_or_default();
-        let backend = self.backend()?;
-        backend.on_answer = None;
-        backend.prepare_to_close();
-        locks::unlock(backend, held, &timestamps, announcements)
+    fn stop_holding(&mut self) {
+        if let Some(backend) = &mut self.backend {
+            backend.on_answer = None;
+            backend.prepare_to_close();
+        }
     }
 }
 

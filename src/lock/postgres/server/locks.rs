@@ -56,17 +56,34 @@ impl Locks for RealServer<'_> {
         inspect::on_keys(self.backend()?, keys, whom, timeout)
     }
 
-    fn give_back(&mut self, held: Option<&LockSet>) -> Result<(), DbError> {
-        let Some(set) = held else {
-            // A pooler would close the backend of a client that leaves inside a transaction.
-            return self.backend()?.end_transaction();
-        };
-        let announcements: Vec<_> = set
-            .all_keys()
-            .into_iter()
-            .map(|key| (key, Announcement::Left))
-            .collect();
-        unlock(self.backend()?, set, &[], &announcements)
+    fn release(
+        &mut self,
+        set: &LockSet,
+        announcements: &[(Key, Announcement)],
+    ) -> Result<(), DbError> {
+        let timestamps = self.timestamps.clone().unwrap_or_default();
+        let backend = self.backend()?;
+        let mut unlock = String::new();
+        // Transaction locks go with the commit.
+        if !backend.has_transaction_locks() {
+            let timestamps = timestamps.into_iter().map(|key| (key, true));
+            unlock = sql::unlock_each(&set.locks().chain(timestamps).collect::<Vec<_>>());
+        }
+        let mut columns = Vec::new();
+        for &(key, announcement) in announcements {
+            columns.push(match announcement {
+                // A waiter in the server's own queue holds no marker that shows that it waits.
+                Announcement::Released { next: Some(_) } => {
+                    sql::notify(key, &announcement.payload())
+                }
+                _ => sql::wake_waiters(key, &announcement.payload()),
+            });
+        }
+        backend.notify(&format!("{unlock}; {}", sql::select(columns)), Then::Commit)
+    }
+
+    fn end_transaction(&mut self) -> Result<(), DbError> {
+        self.backend()?.end_transaction()
     }
 }
 
@@ -125,28 +142,4 @@ pub fn take(backend: &mut Backend, set: &LockSet, mode: AcquireMode) -> Result<A
         }
         result => result,
     }
-}
-
-/// Gives back the set and the shared locks `beside` it, and makes the announcements.
-pub fn unlock(
-    backend: &mut Backend,
-    set: &LockSet,
-    beside: &[Key],
-    announcements: &[(Key, Announcement)],
-) -> Result<(), DbError> {
-    let mut unlock = String::new();
-    // Transaction locks go with the commit.
-    if !backend.has_transaction_locks() {
-        let beside = beside.iter().map(|&key| (key, true));
-        unlock = sql::unlock_each(&set.locks().chain(beside).collect::<Vec<_>>());
-    }
-    let mut columns = Vec::new();
-    for &(key, announcement) in announcements {
-        columns.push(match announcement {
-            // A waiter in the server's own queue holds no marker that shows that it waits.
-            Announcement::Released { next: Some(_) } => sql::notify(key, &announcement.payload()),
-            _ => sql::wake_waiters(key, &announcement.payload()),
-        });
-    }
-    backend.notify(&format!("{unlock}; {}", sql::select(columns)), Then::Commit)
 }
