@@ -72,18 +72,16 @@ pub fn reclaim<'a>(worker: &'a Worker<'a>, lost: &OwnLock) -> Option<Holder<'a>>
         pid: lost.backend,
         started: lost.started.get().cloned(),
     }];
+    let mut next_connection = worker.environment.redial(lost);
     let mut last_error = None;
     while !worker.orders().is_abandoned {
-        let Some(connected) = worker.environment.redial(lost, last_error.take().as_ref()) else {
+        let Some(connected) = next_connection(last_error.take()) else {
             continue;
         };
         let result =
             connected.and_then(|server| Reclaimer::new(worker, lost, &mut used, server).run());
         let error = match result {
-            Ok(Some(holder)) => {
-                worker.environment.stop_redialing();
-                return Some(holder);
-            }
+            Ok(Some(holder)) => return Some(holder),
             Ok(None) => {
                 worker.send(LockEvent::Released);
                 return None;

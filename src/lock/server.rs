@@ -38,17 +38,14 @@ pub trait Environment {
     /// Connects to the primary. With a set, the first round trip also tries for it, if nobody
     /// waits.
     fn connect(&self, first_try: Option<&LockSet>) -> Result<Connected<'_>, DbError>;
-    /// Reconnects in a hurry, and takes the reclaim markers in the first round trip. It returns
-    /// `None` now and then while attempts are under way. `last_error` is what became of its last
-    /// result.
-    fn redial(
-        &self,
-        lost: &OwnLock,
-        last_error: Option<&DbError>,
-    ) -> Option<Result<Box<dyn Server + '_>, DbError>>;
-    /// Drops the attempts that are still under way.
-    fn stop_redialing(&self);
+    /// Reconnects in a hurry, and takes the reclaim markers in the first round trip.
+    fn redial(&self, lost: &OwnLock) -> NextConnection<'_>;
 }
+
+/// It is told what became of its last result, and returns `None` now and then while attempts are
+/// under way. Dropping it drops those.
+pub type NextConnection<'a> =
+    Box<dyn FnMut(Option<DbError>) -> Option<Result<Box<dyn Server + 'a>, DbError>> + 'a>;
 
 /// One connection to the primary. Dropping it closes the connection.
 ///

@@ -10,7 +10,7 @@ use crate::connecting::DbError;
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::lock::messages::{LockEvent, Order, OwnLock};
-use crate::lock::server::{Connected, Environment, Locks, Server};
+use crate::lock::server::{Connected, Environment, Locks, NextConnection, Server};
 use crate::nest::info::OuterHolder;
 use crate::time::Moment;
 
@@ -70,25 +70,17 @@ impl Environment for Thread<'_> {
         })
     }
 
-    fn redial(
-        &self,
-        lost: &OwnLock,
-        last_error: Option<&DbError>,
-    ) -> Option<Result<Box<dyn Server + '_>, DbError>> {
-        if last_error.is_some() {
-            self.wait(Some(self.time() + millis(50)), |_| false);
-        }
-        let markers: Vec<_> = lost
-            .set
-            .all_keys()
-            .into_iter()
-            .map(|key| (key.reclaim_marker(), true))
-            .collect();
-        Some(self.log_in(millis(1000)).and_then(|mut link| {
-            link.ask(|world, pid| world.database.sessions[pid].locks = markers)?;
-            Ok(Box::new(ModelServer::new(link)) as Box<dyn Server>)
-        }))
+    fn redial(&self, lost: &OwnLock) -> NextConnection<'_> {
+        let keys = lost.set.all_keys();
+        Box::new(move |last_error| {
+            if last_error.is_some() {
+                self.wait(Some(self.time() + millis(50)), |_| false);
+            }
+            let markers = keys.iter().map(|key| (key.reclaim_marker(), true));
+            Some(self.log_in(millis(1000)).and_then(|mut link| {
+                link.ask(|world, pid| world.database.sessions[pid].locks.extend(markers))?;
+                Ok(Box::new(ModelServer::new(link)) as Box<dyn Server>)
+            }))
+        })
     }
-
-    fn stop_redialing(&self) {}
 }

@@ -1,6 +1,5 @@
 //! The real clock, the channels to the monitor, and connecting.
 
-use std::cell::RefCell;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::mpsc::TryRecvError;
@@ -17,7 +16,7 @@ use crate::invocation::Invocation;
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::lock::messages::{LockEvent, Order, OwnLock};
-use crate::lock::server::{Connected, Environment, Server};
+use crate::lock::server::{Connected, Environment, NextConnection};
 use crate::nest::client;
 use crate::nest::info::OuterHolder;
 use crate::notice::Notice;
@@ -30,26 +29,12 @@ const REDIAL_POLL: Duration = Duration::from_millis(5);
 const OPEN_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct RealEnvironment<'a> {
-    invocation: &'a Invocation,
-    login: &'a Arc<Login>,
-    monitor: Channel<LockEvent, Order>,
-    redial: RefCell<Option<Redial>>,
+    pub invocation: &'a Invocation,
+    pub login: &'a Arc<Login>,
+    pub monitor: Channel<LockEvent, Order>,
 }
 
-impl<'a> RealEnvironment<'a> {
-    pub fn new(
-        invocation: &'a Invocation,
-        login: &'a Arc<Login>,
-        monitor: Channel<LockEvent, Order>,
-    ) -> Self {
-        Self {
-            invocation,
-            login,
-            monitor,
-            redial: RefCell::default(),
-        }
-    }
-
+impl RealEnvironment<'_> {
     fn server(&self, backend: Backend) -> RealServer<'_> {
         RealServer::new(self.invocation, &self.monitor, backend)
     }
@@ -123,32 +108,20 @@ impl Environment for RealEnvironment<'_> {
         })
     }
 
-    fn redial(
-        &self,
-        lost: &OwnLock,
-        last_error: Option<&DbError>,
-    ) -> Option<Result<Box<dyn Server + '_>, DbError>> {
-        let mut redial = self.redial.borrow_mut();
-        let redial = redial.get_or_insert_with(|| {
-            Redial::new(
-                self.login,
-                lost.host_index,
-                sql::take_reclaim_markers(&lost.set.all_keys()),
-            )
-        });
-        if let Some(error) = last_error {
-            redial.back_off(error);
-        }
-        let mut backend = match redial.next(REDIAL_POLL)? {
-            Ok(backend) => backend,
-            Err(error) => return Some(Err(error)),
-        };
-        let slowest_answer = 2 * CLAIMS_TIMEOUT + 2 * backend.round_trip;
-        backend.timeout = Some(self.login.lease.until_search().max(slowest_answer));
-        Some(Ok(Box::new(self.server(backend))))
-    }
-
-    fn stop_redialing(&self) {
-        self.redial.take();
+    fn redial(&self, lost: &OwnLock) -> NextConnection<'_> {
+        let markers = sql::take_reclaim_markers(&lost.set.all_keys());
+        let mut redial = Redial::new(self.login, lost.host_index, markers);
+        Box::new(move |last_error| {
+            if let Some(error) = last_error {
+                redial.back_off(&error);
+            }
+            let mut backend = match redial.next(REDIAL_POLL)? {
+                Ok(backend) => backend,
+                Err(error) => return Some(Err(error)),
+            };
+            let slowest_answer = 2 * CLAIMS_TIMEOUT + 2 * backend.round_trip;
+            backend.timeout = Some(self.login.lease.until_search().max(slowest_answer));
+            Some(Ok(Box::new(self.server(backend))))
+        })
     }
 }

@@ -58,7 +58,11 @@ impl WorkerThread {
         }
         let (invocation, login) = (Arc::clone(invocation), Arc::clone(login));
         sys::spawn_thread(WORKER_THREAD, move || {
-            let environment = RealEnvironment::new(&invocation, &login, workers_channel);
+            let environment = RealEnvironment {
+                invocation: &invocation,
+                login: &login,
+                monitor: workers_channel,
+            };
             body(&Worker::new(&invocation, &environment));
         })?;
         Ok(Self {
