@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use postgres::error::SqlState;
 
-use super::link::{ModelLink, broken};
+use super::link::{ModelServer, broken};
 use super::world::{KEYS, World};
 use crate::backend::signal::BackendId;
 use crate::backend::sql::AcquireMode;
@@ -29,37 +29,13 @@ use crate::sessions::evidence::JobSockets;
 use crate::sessions::evidence::ServerClock;
 use crate::time::Moment;
 
-pub struct ModelServer<'a> {
-    pub link: ModelLink<'a>,
-    info: ServerInfo,
-    /// Whether there was a record at the last try.
-    pub may_have_record: bool,
-    blocked_until: Option<Moment>,
-}
-
-impl<'a> ModelServer<'a> {
-    pub fn new(link: ModelLink<'a>) -> Self {
-        let thread = link.thread;
-        let pooled = thread.with(|world| world.contenders[thread.who].is_pooled);
-        Self {
-            link,
-            info: ServerInfo {
-                pooled,
-                ..ServerInfo::default()
-            },
-            may_have_record: false,
-            blocked_until: None,
-        }
-    }
-}
-
 impl Server for ModelServer<'_> {
     fn info(&self) -> &ServerInfo {
         &self.info
     }
 
     fn backend_pid(&self) -> i32 {
-        self.link.pid as i32
+        self.pid as i32
     }
 
     fn socket(&self) -> Option<Arc<OwnedFd>> {
@@ -67,26 +43,21 @@ impl Server for ModelServer<'_> {
     }
 
     fn last_ack_sent_at(&self) -> Moment {
-        self.link.last_ack_sent_at
+        self.last_ack_sent_at
     }
 }
 
 impl Locks for ModelServer<'_> {
     fn take(&mut self, set: &LockSet, mode: AcquireMode) -> Result<Option<u32>, DbError> {
-        self.link.ask(|world, pid| {
-            self.may_have_record = world.database.record_created.is_some();
-            world.database.take(pid, set, mode)
-        })
+        self.ask_with_record(|world, pid| world.database.take(pid, set, mode))
     }
 
     fn is_available(&mut self, set: &LockSet) -> Result<bool, DbError> {
-        self.link
-            .ask(|world, pid| world.database.available(pid, set).is_some())
+        self.ask(|world, pid| world.database.available(pid, set).is_some())
     }
 
     fn is_reclaimed(&mut self, keys: &[Key]) -> Result<bool, DbError> {
-        self.link
-            .ask(|world, pid| world.database.is_reclaimed(pid, keys))
+        self.ask(|world, pid| world.database.is_reclaimed(pid, keys))
     }
 
     fn entries(
@@ -95,7 +66,7 @@ impl Locks for ModelServer<'_> {
         whom: Whom,
         _timeout: Duration,
     ) -> Result<Option<Vec<Entry>>, DbError> {
-        let locks = self.link.ask(|world, _| {
+        let locks = self.ask(|world, _| {
             let mut locks = Vec::new();
             for (pid, key, is_shared, is_granted) in world.database.lock_table() {
                 let mode = if is_shared {
@@ -135,7 +106,7 @@ impl Locks for ModelServer<'_> {
         set: &LockSet,
         announcements: &[(Key, Announcement)],
     ) -> Result<(), DbError> {
-        self.link.ask(|world, pid| {
+        self.ask(|world, pid| {
             world.database.sessions[pid]
                 .locks
                 .retain(|lock| !set.locks().any(|ours| ours == *lock));
@@ -156,24 +127,23 @@ impl Locks for ModelServer<'_> {
 
 impl Notifications for ModelServer<'_> {
     fn listen(&mut self, keys: &[Key]) -> Result<(), DbError> {
-        self.link
-            .ask(|world, pid| world.database.sessions[pid].channels = keys.to_vec())
+        self.ask(|world, pid| world.database.sessions[pid].channels = keys.to_vec())
     }
 
     fn idle(&mut self, until: Moment) -> Result<Wake, DbError> {
-        let (link, thread) = (&self.link, self.link.thread);
+        let thread = self.thread;
         let is_notified = |world: &World| {
-            world.database.sessions[link.pid]
+            world.database.sessions[self.pid]
                 .inbox
                 .front()
                 .is_some_and(|&(_, arrival)| arrival <= world.now)
         };
         thread.wait(Some(until), |world| {
-            link.has_ended(world) || is_notified(world) || thread.has_orders()
+            self.has_ended(world) || is_notified(world) || thread.has_orders()
         });
         if let Some(notification) = self.take_notification()? {
             Ok(Wake::Notified(notification))
-        } else if thread.with(|world| self.link.has_ended(world)) {
+        } else if thread.with(|world| self.has_ended(world)) {
             Err(broken())
         } else if thread.has_orders() {
             Ok(Wake::Interrupted)
@@ -183,8 +153,8 @@ impl Notifications for ModelServer<'_> {
     }
 
     fn take_notification(&mut self) -> Result<Option<Notification>, DbError> {
-        Ok(self.link.thread.with(|world| {
-            let inbox = &mut world.database.sessions[self.link.pid].inbox;
+        Ok(self.thread.with(|world| {
+            let inbox = &mut world.database.sessions[self.pid].inbox;
             if inbox.front()?.1 > world.now {
                 return None;
             }
@@ -203,15 +173,15 @@ impl Notifications for ModelServer<'_> {
 
 impl Waiting for ModelServer<'_> {
     fn is_crowded(&mut self, _timeout: Duration) -> Result<bool, DbError> {
-        self.link.ask(|_, _| false)
+        self.ask(|_, _| false)
     }
 
     fn pooler_shares(&mut self) -> Result<bool, DbError> {
-        self.link.ask(|_, _| true)
+        self.ask(|_, _| true)
     }
 
     fn join_line(&mut self, set: &LockSet, _timeout: Duration) -> Result<Joining, DbError> {
-        self.link.ask(|world, pid| {
+        self.ask(|world, pid| {
             let is_ticket = |lock: &Key| {
                 set.keys.iter().any(|&key| {
                     lock.number_under(key)
@@ -247,7 +217,7 @@ impl Waiting for ModelServer<'_> {
         most: usize,
         probe: Option<Probe<'_>>,
     ) -> Result<(Vec<Key>, bool), DbError> {
-        self.link.ask(|world, pid| {
+        self.ask(|world, pid| {
             let database = &world.database;
             let present = tickets
                 .iter()
@@ -263,7 +233,7 @@ impl Waiting for ModelServer<'_> {
     }
 
     fn leave_line(&mut self, tickets: &[Ticket], has_won: bool) -> Result<(), DbError> {
-        self.link.ask(|world, pid| {
+        self.ask(|world, pid| {
             world.database.sessions[pid].channels.clear();
             for &Ticket { key, lock } in tickets {
                 world.database.sessions[pid]
@@ -279,11 +249,11 @@ impl Waiting for ModelServer<'_> {
 
     fn start_blocking(&mut self, set: &LockSet, deadline: Option<Moment>) -> Result<(), DbError> {
         self.blocked_until = deadline;
-        self.link.ask(|world, pid| world.block(pid, set))
+        self.ask(|world, pid| world.block(pid, set))
     }
 
     fn await_grant(&mut self) -> Option<Result<Option<u32>, DbError>> {
-        let (thread, pid) = (self.link.thread, self.link.pid);
+        let (thread, pid) = (self.thread, self.pid);
         let is_blocked = |world: &World| world.database.queue.contains(&pid);
         thread.wait(self.blocked_until, |world| {
             !is_blocked(world) || thread.has_orders()
@@ -292,7 +262,7 @@ impl Waiting for ModelServer<'_> {
             return None;
         }
         self.may_have_record = true;
-        let is_granted = self.link.ask(|world, pid| {
+        let is_granted = self.ask(|world, pid| {
             world.cancel(pid);
             world.database.sessions[pid].wanted.is_empty()
         });
@@ -307,14 +277,14 @@ impl Waiting for ModelServer<'_> {
     }
 
     fn cancel_blocking(&mut self) {
-        let _ = self.link.ask(|world, pid| world.cancel(pid));
+        let _ = self.ask(|world, pid| world.cancel(pid));
     }
 
     fn watch(&mut self, keys: &[Key]) -> Result<Option<Watch>, DbError> {
         if !self.may_have_record {
             return Ok(None);
         }
-        self.link.ask(|world, _| {
+        self.ask(|world, _| {
             let database = &world.database;
             let activity = keys.iter().map(|&key| {
                 let (pid, holder) = database
@@ -336,12 +306,9 @@ impl Waiting for ModelServer<'_> {
 
 impl Starting for ModelServer<'_> {
     fn check(&mut self, keys: &[Key]) -> Result<Check, DbError> {
-        self.link.ask(|world, pid| {
-            self.may_have_record = world.database.record_created.is_some();
-            Check {
-                is_wanted_back: world.database.is_reclaimed(pid, keys),
-                is_evicted: false,
-            }
+        self.ask_with_record(|world, pid| Check {
+            is_wanted_back: world.database.is_reclaimed(pid, keys),
+            is_evicted: false,
         })
     }
 
@@ -360,18 +327,17 @@ impl Starting for ModelServer<'_> {
 
 impl Holding for ModelServer<'_> {
     fn start_holding(&mut self) {
-        self.link.timeout = None;
-        self.link.is_holding = true;
+        self.timeout = None;
+        self.is_holding = true;
     }
 
     fn heartbeat(&mut self, _lock: &OwnLock) -> Result<Moment, DbError> {
-        self.link
-            .ask(|world, pid| world.database.sessions[pid].channels.clear())?;
-        Ok(self.link.last_ack_sent_at + self.link.thread.invocation.options.lease.keepalive)
+        self.ask(|world, pid| world.database.sessions[pid].channels.clear())?;
+        Ok(self.last_ack_sent_at + self.thread.invocation.options.lease.keepalive)
     }
 
     fn poll_as_holder(&mut self, _keys: &[Key]) -> Result<Option<HolderPoll>, DbError> {
-        self.link.ask(|world, _| {
+        self.ask(|world, _| {
             Some(HolderPoll {
                 is_evicted: false,
                 has_record: world.database.record_created.is_some(),
@@ -380,8 +346,7 @@ impl Holding for ModelServer<'_> {
     }
 
     fn show_holder(&mut self, _lock: &OwnLock) -> Result<(), DbError> {
-        self.link
-            .ask(|world, pid| world.database.sessions[pid].shows_message = true)
+        self.ask(|world, pid| world.database.sessions[pid].shows_message = true)
     }
 
     fn cancel_index_builds(
@@ -398,16 +363,15 @@ impl Holding for ModelServer<'_> {
         _key: Key,
         _clock: Option<ServerClock>,
     ) -> Result<CleanupProgress, DbError> {
-        let who = self.link.thread.who;
-        self.link
-            .ask(|world, _| world.contenders[who].job.has_sql = false)?;
+        let who = self.thread.who;
+        self.ask(|world, _| world.contenders[who].job.has_sql = false)?;
         Ok(CleanupProgress::Done {
             has_given_up: false,
         })
     }
 
     fn next_to_be_granted(&mut self, blocked: &[i32]) -> Result<Option<i32>, DbError> {
-        self.link.ask(|world, _| {
+        self.ask(|world, _| {
             world
                 .database
                 .queue
@@ -418,13 +382,13 @@ impl Holding for ModelServer<'_> {
     }
 
     fn stop_holding(&mut self) {
-        self.link.is_holding = false;
+        self.is_holding = false;
     }
 }
 
 impl Reclaiming for ModelServer<'_> {
     fn claims(&mut self, keys: &[Key]) -> Result<Option<Vec<Claim>>, DbError> {
-        self.link.ask(|world, _| {
+        self.ask(|world, _| {
             // Now and then the statement times out.
             if world.one_in(8) {
                 return None;
@@ -454,12 +418,11 @@ impl Reclaiming for ModelServer<'_> {
     }
 
     fn terminate(&mut self, backend: &BackendId) -> Result<(), DbError> {
-        self.link
-            .ask(|world, _| world.close_sessions(&[backend.pid as usize]))
+        self.ask(|world, _| world.close_sessions(&[backend.pid as usize]))
     }
 
     fn cancel(&mut self, backends: &[i32]) -> Result<(), DbError> {
-        self.link.ask(|world, _| {
+        self.ask(|world, _| {
             world.count("blocked waiters cancelled");
             for &pid in backends {
                 world.cancel(pid as usize);
@@ -469,7 +432,7 @@ impl Reclaiming for ModelServer<'_> {
 
     fn drop_reclaim_markers(&mut self) -> Result<(), DbError> {
         let markers = KEYS.map(Key::reclaim_marker);
-        self.link.ask(|world, pid| {
+        self.ask(|world, pid| {
             world.database.sessions[pid]
                 .locks
                 .retain(|(key, _)| !markers.contains(key))

@@ -2,7 +2,6 @@
 
 use std::sync::mpsc::TryRecvError;
 
-use super::connection::ModelServer;
 use super::link::Thread;
 use super::world::millis;
 use crate::backend::sql::AcquireMode;
@@ -16,15 +15,19 @@ use crate::time::Moment;
 
 impl Environment for Thread<'_> {
     fn now(&self) -> Moment {
-        self.time()
+        self.with(|world| world.now)
     }
 
     fn sleep(&self, until: Option<Moment>) {
         self.wait(until, |_| self.has_orders());
     }
 
+    /// The monitor reads it at once.
     fn send(&self, event: LockEvent) {
-        self.tell_monitor(event);
+        if !self.mailbox.borrow().is_abandoned {
+            self.mailbox.borrow_mut().events.push(event);
+            self.with(|world| world.hear_workers(self.who));
+        }
     }
 
     fn receive(&self) -> Result<Order, TryRecvError> {
@@ -55,10 +58,10 @@ impl Environment for Thread<'_> {
 
     fn connect(&self, first_try: Option<&LockSet>) -> Result<Connected<'_>, DbError> {
         let options = &self.invocation.options;
-        let mut server = ModelServer::new(self.log_in(options.lease.ttl)?);
+        let mut server = self.log_in(options.lease.ttl)?;
         let slot = match first_try {
             Some(set) => server.take(set, AcquireMode::IfNoWaiters)?,
-            None => server.link.ask(|_, _| None)?,
+            None => server.ask(|_, _| None)?,
         };
         let keys = options.known_keys().unwrap();
         Ok(Connected {
@@ -74,12 +77,12 @@ impl Environment for Thread<'_> {
         let keys = lost.set.all_keys();
         Box::new(move |last_error| {
             if last_error.is_some() {
-                self.wait(Some(self.time() + millis(50)), |_| false);
+                self.wait(Some(self.now() + millis(50)), |_| false);
             }
             let markers = keys.iter().map(|key| (key.reclaim_marker(), true));
-            Some(self.log_in(millis(1000)).and_then(|mut link| {
-                link.ask(|world, pid| world.database.sessions[pid].locks.extend(markers))?;
-                Ok(Box::new(ModelServer::new(link)) as Box<dyn Server>)
+            Some(self.log_in(millis(1000)).and_then(|mut server| {
+                server.ask(|world, pid| world.database.sessions[pid].locks.extend(markers))?;
+                Ok(Box::new(server) as Box<dyn Server>)
             }))
         })
     }

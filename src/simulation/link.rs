@@ -7,9 +7,11 @@ use corosensei::Yielder;
 
 use super::system::Mailbox;
 use super::world::World;
+use crate::backend::transaction::ServerInfo;
 use crate::connecting::{DbError, DbErrorKind};
 use crate::invocation::Invocation;
 use crate::lock::messages::LockEvent;
+use crate::lock::server::Environment;
 use crate::time::Moment;
 
 pub struct Thread<'a> {
@@ -21,13 +23,17 @@ pub struct Thread<'a> {
     pub is_nested: bool,
 }
 
-pub struct ModelLink<'a> {
+pub struct ModelServer<'a> {
     pub thread: &'a Thread<'a>,
     pub pid: usize,
     pub timeout: Option<Duration>,
     pub last_ack_sent_at: Moment,
     /// Whether each answer is sent on as a heartbeat.
     pub is_holding: bool,
+    pub info: ServerInfo,
+    /// Whether there was a record at the last try.
+    pub may_have_record: bool,
+    pub blocked_until: Option<Moment>,
 }
 
 pub fn broken() -> DbError {
@@ -37,10 +43,6 @@ pub fn broken() -> DbError {
 impl Thread<'_> {
     pub fn with<T>(&self, action: impl FnOnce(&mut World) -> T) -> T {
         action(&mut self.world.borrow_mut())
-    }
-
-    pub fn time(&self) -> Moment {
-        self.with(|world| world.now)
     }
 
     /// Until it is time, or until `is_done` says so when the contender is woken.
@@ -58,32 +60,30 @@ impl Thread<'_> {
         mailbox.is_abandoned || !mailbox.orders.is_empty()
     }
 
-    /// The monitor reads it at once.
-    pub fn tell_monitor(&self, event: LockEvent) {
-        if !self.mailbox.borrow().is_abandoned {
-            self.mailbox.borrow_mut().events.push(event);
-            self.with(|world| world.hear_workers(self.who));
-        }
-    }
-
-    pub fn log_in(&self, timeout: Duration) -> Result<ModelLink<'_>, DbError> {
+    pub fn log_in(&self, timeout: Duration) -> Result<ModelServer<'_>, DbError> {
         let arrival = self.with(|world| {
             world.now + world.transit(self.who) + world.contenders[self.who].login_time
         });
         self.wait(Some(arrival), |_| false);
         let pid =
             self.with(|world| world.open_session(Some(self.who), &self.invocation.application));
-        Ok(ModelLink {
+        Ok(ModelServer {
             thread: self,
             pid: pid.ok_or_else(broken)?,
             timeout: Some(timeout),
             last_ack_sent_at: arrival,
             is_holding: false,
+            info: ServerInfo {
+                pooled: self.with(|world| world.contenders[self.who].is_pooled),
+                ..ServerInfo::default()
+            },
+            may_have_record: false,
+            blocked_until: None,
         })
     }
 }
 
-impl ModelLink<'_> {
+impl ModelServer<'_> {
     pub fn has_ended(&self, world: &World) -> bool {
         world.database.sessions[self.pid]
             .ended_at
@@ -103,14 +103,14 @@ impl ModelLink<'_> {
                 self.has_ended(world)
             });
         match arrival {
-            Some(arrival) if arrival <= self.thread.time() => Ok(()),
+            Some(arrival) if arrival <= self.thread.now() => Ok(()),
             _ => Err(broken()),
         }
     }
 
     /// One round trip, in which `statement` runs on the server. It is given the session's number.
     pub fn ask<T>(&mut self, statement: impl FnOnce(&mut World, usize) -> T) -> Result<T, DbError> {
-        let (sent_at, pid) = (self.thread.time(), self.pid);
+        let (sent_at, pid) = (self.thread.now(), self.pid);
         let deadline = self.timeout.map(|timeout| sent_at + timeout);
         self.travel(deadline)?;
         let answer = self.thread.with(|world| {
@@ -135,13 +135,24 @@ impl ModelLink<'_> {
         let answer = answer.ok_or_else(broken)?;
         self.last_ack_sent_at = sent_at;
         if self.is_holding {
-            self.thread.tell_monitor(LockEvent::Heartbeat { sent_at });
+            self.thread.send(LockEvent::Heartbeat { sent_at });
         }
+        Ok(answer)
+    }
+
+    /// The same, and notes whether there is a record.
+    pub fn ask_with_record<T>(
+        &mut self,
+        statement: impl FnOnce(&mut World, usize) -> T,
+    ) -> Result<T, DbError> {
+        let (answer, record) =
+            self.ask(|world, pid| (statement(world, pid), world.database.record_created))?;
+        self.may_have_record = record.is_some();
         Ok(answer)
     }
 }
 
-impl Drop for ModelLink<'_> {
+impl Drop for ModelServer<'_> {
     fn drop(&mut self) {
         self.thread.with(|world| world.hang_up(self.pid));
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::connection::ModelServer;
+use super::link::ModelServer;
 use super::world::{World, millis};
 use crate::connecting::DbError;
 use crate::invocation::{Invocation, RunId};
@@ -26,8 +26,8 @@ impl ModelServer<'_> {
         rows: &OwnRows,
         condition: impl Fn(&World) -> bool,
     ) -> Result<bool, DbError> {
-        let (invocation, held) = (self.link.thread.invocation, rows.held());
-        self.link.ask(|world, _| {
+        let (invocation, held) = (self.thread.invocation, rows.held());
+        self.ask(|world, _| {
             if world.database.record_created.is_none() || !condition(world) {
                 return false;
             }
@@ -75,19 +75,18 @@ impl Recording for ModelServer<'_> {
         if !self.may_have_record {
             return Ok(None);
         }
-        self.link
-            .ask(|world, _| world.database.record_created.map(|_| Record::default()))
+        self.ask(|world, _| world.database.record_created.map(|_| Record::default()))
     }
 
     fn read_record(&mut self, _: &Record, _set: &LockSet) -> Result<Reading, DbError> {
-        self.link.ask(|world, _| Reading {
+        self.ask(|world, _| Reading {
             unfinished: world.database.unfinished.clone(),
             age: record_age(world),
         })
     }
 
     fn wait_out(&mut self, _: &Record, runs: &[RunId]) -> Result<(), DbError> {
-        self.link.ask(|world, _| {
+        self.ask(|world, _| {
             world.count("runs waited out");
             world
                 .database
@@ -100,7 +99,7 @@ impl Recording for ModelServer<'_> {
     }
 
     fn hand_on_wait(&mut self, _: &Record, remaining: &[Unfinished]) -> Result<(), DbError> {
-        self.link.ask(|world, _| {
+        self.ask(|world, _| {
             world.count("waits handed on");
             for rest in remaining {
                 world
@@ -121,8 +120,8 @@ impl Recording for ModelServer<'_> {
     }
 
     fn write_start_if_clear(&mut self, _: &Record, rows: &OwnRows) -> Result<bool, DbError> {
-        let start_delay = self.link.thread.invocation.options.lease.start_delay();
-        let key_of_id = key_of_id(self.link.thread.invocation);
+        let start_delay = self.thread.invocation.options.lease.start_delay();
+        let key_of_id = key_of_id(self.thread.invocation);
         self.write_rows(rows, |world| {
             let has_run = |(key, _): &(Key, PastRun)| Some(*key) == key_of_id;
             record_age(world).is_some_and(|age| age >= start_delay)
@@ -136,7 +135,7 @@ impl Recording for ModelServer<'_> {
     }
 
     fn runs_with_id(&mut self, key: Key, _once: &Once) -> Result<Vec<PastRun>, DbError> {
-        self.link.ask(|world, _| {
+        self.ask(|world, _| {
             let rows = world.database.runs_with_id.iter().rev();
             rows.filter(|(other, _)| *other == key)
                 .map(|(_, row)| row.clone())
@@ -149,7 +148,7 @@ impl Recording for ModelServer<'_> {
     }
 
     fn keep_rows(&mut self, rows: &OwnRows) -> Result<bool, DbError> {
-        let own = self.link.thread.invocation.run;
+        let own = self.thread.invocation.run;
         self.write_rows(rows, |world| {
             !world
                 .database
@@ -161,15 +160,14 @@ impl Recording for ModelServer<'_> {
 
     fn write_end(&mut self, rows: &OwnRows, ending: Ending) -> Result<(), DbError> {
         rows.note_end();
-        let own = self.link.thread.invocation.run;
+        let own = self.thread.invocation.run;
         if self
-            .link
             .thread
             .with(|world| world.database.record_created.is_none())
         {
             return Ok(());
         }
-        self.link.ask(|world, _| {
+        self.ask(|world, _| {
             world
                 .database
                 .set_outcome(|run| run.is_of_same_process(own), ending);
