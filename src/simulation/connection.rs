@@ -66,34 +66,30 @@ impl Locks for ModelServer<'_> {
         whom: Whom,
         _timeout: Duration,
     ) -> Result<Option<Vec<Entry>>, DbError> {
-        let locks = self.ask(|world, _| {
-            let mut locks = Vec::new();
-            for (pid, key, is_shared, is_granted) in world.database.lock_table() {
-                let mode = if is_shared {
-                    LockMode::Shared
-                } else {
-                    LockMode::Exclusive
-                };
-                let state = if is_granted {
-                    State::Held
-                } else {
-                    State::Blocked
-                };
-                let application = Some(world.database.sessions[pid].application.clone());
-                let activity = Activity {
-                    is_known: true,
-                    application,
-                    ..Activity::default()
-                };
-                if !key.is_marker() {
-                    locks.push(Entry {
-                        activity,
-                        ..Entry::new(key, mode, state, Some(pid as i32))
-                    });
-                }
+        let mut locks = Vec::new();
+        for claim in self.ask(|world, _| world.database.lock_table())? {
+            let mode = if claim.is_shared {
+                LockMode::Shared
+            } else {
+                LockMode::Exclusive
+            };
+            let state = if claim.is_granted {
+                State::Held
+            } else {
+                State::Blocked
+            };
+            let activity = Activity {
+                is_known: true,
+                application: Some(claim.application),
+                ..Activity::default()
+            };
+            if !claim.key.is_marker() {
+                locks.push(Entry {
+                    activity,
+                    ..Entry::new(claim.key, mode, state, Some(claim.backend.pid))
+                });
             }
-            locks
-        })?;
+        }
         let mut entries = entry::fold(locks, &KEYS, 0);
         entries.retain(|entry| {
             keys.contains(&entry.key) && (whom == Whom::Contenders || entry.state <= State::Blocked)
@@ -107,9 +103,8 @@ impl Locks for ModelServer<'_> {
         announcements: &[(Key, Announcement)],
     ) -> Result<(), DbError> {
         self.ask(|world, pid| {
-            world.database.sessions[pid]
-                .locks
-                .retain(|lock| !set.locks().any(|ours| ours == *lock));
+            let keys: Vec<Key> = set.locks().map(|(key, _)| key).collect();
+            world.database.unlock(pid, &keys);
             world.grant_locks();
             for &(key, announcement) in announcements {
                 if let Announcement::Released { next: Some(next) } = announcement {
@@ -188,13 +183,8 @@ impl Waiting for ModelServer<'_> {
                         .is_some_and(|number| number >= FIRST_TICKET)
                 })
             };
-            let mut earlier: Vec<Key> = world
-                .database
-                .lock_table()
-                .into_iter()
-                .map(|(_, key, ..)| key)
-                .filter(is_ticket)
-                .collect();
+            let claims = world.database.lock_table();
+            let mut earlier: Vec<Key> = claims.iter().map(|it| it.key).filter(is_ticket).collect();
             earlier.sort_by_key(|ticket| ticket.columns().1);
             let drawn = earlier.last().map_or(FIRST_TICKET, |last| {
                 (last.columns().1 / TICKET_STEP + 1) * TICKET_STEP
@@ -236,9 +226,7 @@ impl Waiting for ModelServer<'_> {
         self.ask(|world, pid| {
             world.database.sessions[pid].channels.clear();
             for &Ticket { key, lock } in tickets {
-                world.database.sessions[pid]
-                    .locks
-                    .retain(|&(held, _)| held != lock && held != key.low_marker());
+                world.database.unlock(pid, &[lock, key.low_marker()]);
                 world.announce(pid, key, Announcement::Ticket(lock));
                 if !has_won {
                     world.announce(pid, key, Announcement::Left);
@@ -393,26 +381,8 @@ impl Reclaiming for ModelServer<'_> {
             if world.one_in(8) {
                 return None;
             }
-            let mut claims = Vec::new();
-            for (pid, key, is_shared, is_granted) in world.database.lock_table() {
-                let session = &world.database.sessions[pid];
-                if keys.contains(&key) {
-                    let backend = BackendId {
-                        pid: pid as i32,
-                        started: None,
-                    };
-                    let (application, shows_message) =
-                        (session.application.clone(), session.shows_message);
-                    claims.push(Claim {
-                        backend,
-                        key,
-                        is_shared,
-                        is_granted,
-                        application,
-                        shows_message,
-                    });
-                }
-            }
+            let mut claims = world.database.lock_table();
+            claims.retain(|claim| keys.contains(&claim.key));
             Some(claims)
         })
     }
@@ -432,10 +402,6 @@ impl Reclaiming for ModelServer<'_> {
 
     fn drop_reclaim_markers(&mut self) -> Result<(), DbError> {
         let markers = KEYS.map(Key::reclaim_marker);
-        self.ask(|world, pid| {
-            world.database.sessions[pid]
-                .locks
-                .retain(|(key, _)| !markers.contains(key))
-        })
+        self.ask(|world, pid| world.database.unlock(pid, &markers))
     }
 }

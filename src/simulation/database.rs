@@ -2,11 +2,13 @@
 
 use std::collections::VecDeque;
 
+use crate::backend::signal::BackendId;
 use crate::backend::sql::AcquireMode;
 use crate::connecting::Notification;
 use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::set::LockSet;
+use crate::lock::server::Claim;
 use crate::record::row::{Ending, PastRun, Unfinished};
 use crate::time::Moment;
 
@@ -95,15 +97,11 @@ impl Database {
     }
 
     pub fn take(&mut self, pid: usize, set: &LockSet, mode: AcquireMode) -> Option<u32> {
-        let has_waiters = || {
-            set.keys
-                .iter()
-                .any(|key| self.is_held_against(pid, key.low_marker(), false))
-        };
+        let has_waiter = |key: &Key| self.is_held_against(pid, key.low_marker(), false);
         if mode != AcquireMode::Reclaim && self.is_reclaimed(pid, &set.all_keys()) {
             return None;
         }
-        if mode == AcquireMode::IfNoWaiters && has_waiters() {
+        if mode == AcquireMode::IfNoWaiters && set.keys.iter().any(has_waiter) {
             return None;
         }
         let slot = self.available(pid, set)?;
@@ -140,26 +138,38 @@ impl Database {
         }
     }
 
-    /// Every lock, held or waited for: its session, its key, whether it is shared, and whether it
-    /// is granted.
-    pub fn lock_table(&self) -> Vec<(usize, Key, bool, bool)> {
+    /// Every lock, held or waited for.
+    pub fn lock_table(&self) -> Vec<Claim> {
+        let claim = |pid: usize, &(key, is_shared): &(Key, bool), is_granted| Claim {
+            backend: BackendId {
+                pid: pid as i32,
+                started: None,
+            },
+            key,
+            is_shared,
+            is_granted,
+            application: self.sessions[pid].application.clone(),
+            shows_message: self.sessions[pid].shows_message,
+        };
         let mut table = Vec::new();
         for (pid, session) in self.open_sessions() {
-            table.extend(
-                session
-                    .locks
-                    .iter()
-                    .map(|&(key, shared)| (pid, key, shared, true)),
-            );
+            table.extend(session.locks.iter().map(|lock| claim(pid, lock, true)));
         }
         for &pid in &self.queue {
-            table.extend(
-                self.sessions[pid]
-                    .wanted
-                    .front()
-                    .map(|&(key, shared)| (pid, key, shared, false)),
-            );
+            let wanted = self.sessions[pid].wanted.front();
+            table.extend(wanted.map(|lock| claim(pid, lock, false)));
         }
         table
+    }
+
+    /// Gives back a session's locks on these keys.
+    pub fn unlock(&mut self, pid: usize, keys: &[Key]) {
+        let locks = &mut self.sessions[pid].locks;
+        locks.retain(|(key, _)| !keys.contains(key));
+    }
+
+    pub fn end_runs(&mut self, is_meant: impl Fn(RunId) -> bool, ending: Ending) {
+        self.set_outcome(&is_meant, ending);
+        self.unfinished.retain(|row| !is_meant(row.run));
     }
 }

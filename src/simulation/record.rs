@@ -88,13 +88,8 @@ impl Recording for ModelServer<'_> {
     fn wait_out(&mut self, _: &Record, runs: &[RunId]) -> Result<(), DbError> {
         self.ask(|world, _| {
             world.count("runs waited out");
-            world
-                .database
-                .set_outcome(|run| runs.contains(&run), WAITED_OUT);
-            world
-                .database
-                .unfinished
-                .retain(|row| !runs.contains(&row.run));
+            let is_meant = |run| runs.contains(&run);
+            world.database.end_runs(is_meant, WAITED_OUT);
         })
     }
 
@@ -167,14 +162,7 @@ impl Recording for ModelServer<'_> {
         {
             return Ok(());
         }
-        self.ask(|world, _| {
-            world
-                .database
-                .set_outcome(|run| run.is_of_same_process(own), ending);
-            world
-                .database
-                .unfinished
-                .retain(|row| !row.run.is_of_same_process(own))
-        })
+        let is_ours = |run: RunId| run.is_of_same_process(own);
+        self.ask(|world, _| world.database.end_runs(is_ours, ending))
     }
 }
