@@ -1,4 +1,4 @@
-//! Whether an overlap or a stopped job is one of the limits that docs/guarantees.md states. It
+//! Whether an overlap or a stopped job is one of the limits that docs/limits.md states. It
 //! looks only at the options, at when jobs ran and at which faults struck, and never at what a
 //! pglock believed.
 
@@ -58,10 +58,7 @@ impl World {
         let once = self.contenders[who].options().once.as_ref();
         let retries = once.is_some_and(|once| once.retry);
         for other in self.earlier_runs_of_id(who) {
-            let is_disturbed = self
-                .struck(other, |it| it.revokes() || it.cuts_off())
-                .next()
-                .is_some();
+            let is_disturbed = self.was_struck(other, Fault::disturbs);
             let may_repeat = retries && (!self.contenders[other].has_succeeded || is_disturbed);
             self.require(may_repeat, who, &format!("repeated the run of {other}"));
             self.count("IDs retried");
@@ -91,14 +88,11 @@ impl World {
 
     /// `who` has paused its job.
     pub fn judge_pause(&mut self, who: usize) {
-        let is_revoked = self.struck(who, Fault::revokes).next().is_some();
+        let is_revoked = self.was_struck(who, Fault::revokes);
         // With a quick login, a new connection confirms the lock in time.
         let is_slow = self.contenders[who].login_time > millis(300);
-        let is_silenced = self
-            .struck(who, |fault| matches!(fault, Fault::Silence(..)))
-            .next()
-            .is_some();
-        let is_cut_off = self.struck(who, Fault::cuts_off).next().is_some();
+        let is_silenced = self.was_struck(who, |fault| matches!(fault, Fault::Silence(..)));
+        let is_cut_off = self.was_struck(who, Fault::cuts_off);
         self.require(
             is_revoked || is_silenced || (is_cut_off && is_slow),
             who,
@@ -108,7 +102,7 @@ impl World {
 
     /// `who` has sent its job KILL.
     pub fn judge_kill(&mut self, who: usize) {
-        let is_revoked = self.struck(who, Fault::revokes).next().is_some();
+        let is_revoked = self.was_struck(who, Fault::revokes);
         self.require(
             self.contenders[who].job.is_stopping
                 || is_revoked
@@ -124,7 +118,7 @@ impl World {
         let may_have_lasted = self
             .struck(who, Fault::cuts_off)
             .any(|at| self.now >= at + OUTAGE);
-        let is_revoked = self.struck(who, Fault::revokes).next().is_some();
+        let is_revoked = self.was_struck(who, Fault::revokes);
         let has_cause = self.kind != ScheduleKind::ShortOutage && (is_revoked || may_have_lasted);
         self.require(has_cause, who, "stopped its job for a short outage");
     }
@@ -134,9 +128,7 @@ impl World {
         let reachable_from = self.contenders[who]
             .silent_until
             .max(self.database.down_until.unwrap_or(Moment(Duration::ZERO)));
-        let cuts: Vec<Moment> = self
-            .struck(who, |fault| fault.cuts_off() || fault.revokes())
-            .collect();
+        let cuts: Vec<Moment> = self.struck(who, Fault::disturbs).collect();
         let is_long = cuts.iter().any(|&time| self.now >= time + OUTAGE * 3 / 4);
         let is_recent = cuts.iter().any(|&time| self.now < time + 2 * SETTLING);
         is_long && (is_recent || self.now < reachable_from + SETTLING)
@@ -148,10 +140,7 @@ impl World {
         let has_waited = self.now >= contender.job.command_ended_at + contender.options().lease.ttl;
         let has_cause = contender.was_asked_to_end
             || contender.job_options.max_runtime.is_some()
-            || self
-                .struck(who, |it| it.revokes() || it.cuts_off())
-                .next()
-                .is_some();
+            || self.was_struck(who, Fault::disturbs);
         self.require(
             !has_step || has_waited || has_cause,
             who,
@@ -173,7 +162,7 @@ impl World {
         let backend = loan.info.keys[0].backend;
         let lost_at = self.database.sessions[backend as usize].ended_at;
         let is_stale = lost_at.is_some_and(|lost_at| self.now > lost_at + 2 * SETTLING);
-        let is_cut_off = self.struck(who, Fault::cuts_off).next().is_some();
+        let is_cut_off = self.was_struck(who, Fault::cuts_off);
         self.require(
             !is_stale || is_cut_off,
             who,
@@ -211,10 +200,14 @@ impl World {
             .map(|(time, _)| *time)
     }
 
+    fn was_struck(&self, who: usize, is_wanted: fn(&Fault) -> bool) -> bool {
+        self.struck(who, is_wanted).next().is_some()
+    }
+
     /// Whether `new` had no way to know that `old` was on its way back, or `old` was slow.
     fn may_pass(&self, new: usize, old: usize) -> bool {
         let (successor, holder) = (&self.contenders[new], &self.contenders[old]);
-        let is_cut_off = |who| self.struck(who, Fault::cuts_off).next().is_some();
+        let is_cut_off = |who| self.was_struck(who, Fault::cuts_off);
         let since = Moment(holder.job.started_at.saturating_sub(SETTLING));
         let mut revocations = self
             .struck(old, Fault::revokes)
@@ -232,10 +225,7 @@ impl World {
         // The line is not told of a holder that came through the server's queue.
         let is_unannounced = holder.options().server_queue;
         let had_just_won = holder.job.started_at + ROUND_TRIPS > revoked_at.0;
-        let has_other_program = self
-            .faults
-            .iter()
-            .any(|(_, fault)| matches!(fault, Fault::BlockedClient));
+        let has_other_program = self.was_struck(new, |it| matches!(it, Fault::BlockedClient));
         is_newcomer
             || has_no_place
             || is_unannounced
@@ -250,7 +240,7 @@ impl World {
         let (successor, holder) = (&self.contenders[new], &self.contenders[old]);
         let lease = holder.options().lease;
         let since = Moment(holder.job.started_at.saturating_sub(SETTLING));
-        let is_cut_off = self.struck(old, Fault::cuts_off).next().is_some();
+        let is_cut_off = self.was_struck(old, Fault::cuts_off);
         let revocations: Vec<Moment> = self
             .struck(old, Fault::revokes)
             .filter(|&time| time >= since || is_cut_off)
@@ -268,10 +258,7 @@ impl World {
         }
         if lease.survive.is_some() {
             // It runs on in doubt, which takes the same option or a record of the right age.
-            let has_stepped = self
-                .faults
-                .iter()
-                .any(|(_, fault)| matches!(fault, Fault::StepClock(_)));
+            let has_stepped = self.was_struck(new, |it| matches!(it, Fault::StepClock(_)));
             return successor.options().lease.survive.is_none()
                 || (self.record_made_at.is_some() && has_stepped);
         }

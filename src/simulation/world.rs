@@ -263,6 +263,10 @@ impl Fault {
         )
     }
 
+    pub fn disturbs(&self) -> bool {
+        self.revokes() || self.cuts_off()
+    }
+
     pub fn cuts_off(&self) -> bool {
         matches!(
             self,
