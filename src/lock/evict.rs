@@ -124,10 +124,7 @@ pub fn evict(
     let first = evictor.holders()?;
     let began = Moment::now();
     evictor.ask(first.iter().filter(|holder| holder.identity().is_some()))?;
-    for run in runs
-        .iter()
-        .filter(|run| !first.iter().any(|holder| run.is_held_by(holder)))
-    {
+    for run in runs.iter().filter(|run| !is_held(run, &first)) {
         on_unreached(run);
     }
 
@@ -141,10 +138,7 @@ pub fn evict(
                 .iter()
                 .filter(|holder| runs.iter().any(|run| run.is_held_by(holder))),
         )?;
-        for run in runs
-            .iter()
-            .filter(|run| holders.iter().any(|holder| run.is_held_by(holder)))
-        {
+        for run in runs.iter().filter(|run| is_held(run, &holders)) {
             seen_at.insert(run.run, Moment::now());
         }
         runs.retain(|run| seen_at.get(&run.run).unwrap_or(&began).elapsed() < run.lease);
@@ -175,7 +169,7 @@ pub fn evict(
             remaining.push((holder.clone(), Obstacle::NoPglock));
         }
     }
-    runs.retain(|run| !holders.iter().any(|holder| run.is_held_by(holder)));
+    runs.retain(|run| !is_held(run, &holders));
     let Evictor {
         mut backend, asked, ..
     } = evictor;
@@ -200,6 +194,10 @@ pub fn evict(
         unreached: runs,
         record_error,
     })
+}
+
+fn is_held(run: &Unfinished, holders: &[Entry]) -> bool {
+    holders.iter().any(|holder| run.is_held_by(holder))
 }
 
 /// A holder that reconnects keeps its name, and no other pglock has it.
