@@ -37,8 +37,9 @@ pub enum AcquireMode {
     Block,
 }
 
-pub fn join(parts: impl IntoIterator<Item = String>, separator: &str) -> String {
-    parts.into_iter().collect::<Vec<_>>().join(separator)
+pub fn join(parts: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
+    let parts: Vec<String> = parts.into_iter().map(|part| part.to_string()).collect();
+    parts.join(separator)
 }
 
 pub fn select(columns: impl IntoIterator<Item = String>) -> String {

@@ -286,13 +286,7 @@ impl Evictor {
 }
 
 fn refuse_without_right(backend: &mut Backend, holders: &[&Entry]) -> Result<(), DbError> {
-    let pids = sql::join(
-        holders
-            .iter()
-            .filter_map(|entry| entry.backend)
-            .map(|pid| pid.to_string()),
-        ", ",
-    );
+    let pids = sql::join(holders.iter().filter_map(|entry| entry.backend), ", ");
     let sql = format!(
         "SELECT pg_get_userbyid(usesysid) AS holder, session_user AS evictor
          FROM pg_stat_get_activity(NULL)

@@ -142,7 +142,7 @@ impl Holding for RealServer<'_> {
             "SELECT pid AS next
              FROM unnest('{{{}}}'::int4[]) pid
              WHERE pg_blocking_pids(pid) = ARRAY[pg_backend_pid()]",
-            sql::join(blocked.iter().map(i32::to_string), ",")
+            sql::join(blocked, ",")
         );
         let answer = self.backend()?.optional(&sql, HAND_OVER_TIMEOUT)?;
         Ok(answer.and_then(|answer| answer.optional("next")))

@@ -139,23 +139,11 @@ impl Waiting for RealServer<'_> {
         probe: Option<Probe<'_>>,
     ) -> Result<(Vec<Key>, bool), DbError> {
         let backend = self.backend()?;
-        let probe = match probe {
-            Some(Probe {
-                set,
-                exclusive: Some(key),
-            }) => {
-                format!(
-                    "{} AND {}",
-                    sql::is_available(set),
-                    sql::is_free(key, false)
-                )
-            }
-            Some(Probe {
-                set,
-                exclusive: None,
-            }) => sql::is_available(set),
-            None => "false".into(),
-        };
+        let probe = probe.map_or("false".into(), |probe| {
+            let other = probe.exclusive.map(|key| sql::is_free(key, false));
+            let tests = [sql::is_available(probe.set)].into_iter().chain(other);
+            sql::join(tests, " AND ")
+        });
         let answer = backend.query(
             &format!(
                 "SELECT array_to_string(ARRAY(
@@ -165,7 +153,7 @@ impl Waiting for RealServer<'_> {
                                  THEN NOT pg_advisory_unlock_shared(ticket) ELSE true END
                       LIMIT {most}), ' ') AS present,
                     {probe} AS probe",
-                sql::join(tickets.iter().map(Key::to_string), ",")
+                sql::join(tickets, ",")
             ),
             Then::Unchanged,
         )?;
