@@ -16,8 +16,7 @@ use crate::record::errors;
 use crate::record::own::OwnRows;
 use crate::record::row::Ending;
 use crate::sessions::cleanup::CleanupProgress;
-use crate::sessions::evidence::JobSockets;
-use crate::sessions::evidence::ServerClock;
+use crate::sessions::evidence::{JobSockets, ServerClock};
 use crate::time::Moment;
 
 /// The pause before an end that the server has rejected is tried again.

@@ -12,8 +12,7 @@ use crate::notice::Notice;
 use crate::outcome::Outcome;
 use crate::record::own::OwnRows;
 use crate::record::row::Ending;
-use crate::sessions::evidence::JobSockets;
-use crate::sessions::evidence::ServerClock;
+use crate::sessions::evidence::{JobSockets, ServerClock};
 use crate::time::Moment;
 
 #[derive(Clone)]

@@ -78,8 +78,24 @@ pub fn reclaim<'a>(worker: &'a Worker<'a>, lost: &OwnLock) -> Option<Holder<'a>>
         let Some(connected) = next_connection(last_error.take()) else {
             continue;
         };
-        let result =
-            connected.and_then(|server| Reclaimer::new(worker, lost, &mut used, server).run());
+        let result = connected.and_then(|server| {
+            used.push(BackendId {
+                pid: server.backend_pid(),
+                started: None,
+            });
+            let reclaimer = Reclaimer {
+                worker,
+                lost,
+                used: &mut used,
+                server,
+                after_job: AfterJob::default(),
+                began: worker.now(),
+                taken_since: None,
+                told_of_revocation: false,
+                told_of_taker: false,
+            };
+            reclaimer.run()
+        });
         let error = match result {
             Ok(Some(holder)) => return Some(holder),
             Ok(None) => {
@@ -111,30 +127,7 @@ pub fn reclaim<'a>(worker: &'a Worker<'a>, lost: &OwnLock) -> Option<Holder<'a>>
     None
 }
 
-impl<'a, 'b> Reclaimer<'a, 'b> {
-    fn new(
-        worker: &'a Worker<'a>,
-        lost: &'b OwnLock,
-        used: &'b mut Vec<BackendId>,
-        server: Box<dyn Server + 'a>,
-    ) -> Self {
-        used.push(BackendId {
-            pid: server.backend_pid(),
-            started: None,
-        });
-        Self {
-            worker,
-            lost,
-            used,
-            server,
-            after_job: AfterJob::default(),
-            began: worker.now(),
-            taken_since: None,
-            told_of_revocation: false,
-            told_of_taker: false,
-        }
-    }
-
+impl<'a> Reclaimer<'a, '_> {
     /// Returns `None` once the job is gone and the server holds nothing for us.
     fn run(mut self) -> Result<Option<Holder<'a>>, DbError> {
         let (set, lease) = (&self.lost.set, self.worker.invocation.options.lease);

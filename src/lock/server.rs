@@ -22,8 +22,7 @@ use crate::record::own::OwnRows;
 use crate::record::row::{Ending, PastRun, Reading, Unfinished};
 use crate::record::trust::Record;
 use crate::sessions::cleanup::CleanupProgress;
-use crate::sessions::evidence::JobSockets;
-use crate::sessions::evidence::ServerClock;
+use crate::sessions::evidence::{JobSockets, ServerClock};
 use crate::time::Moment;
 
 pub trait Environment {

@@ -25,8 +25,7 @@ use crate::lock::server::{
 };
 use crate::record::trust::Record;
 use crate::sessions::cleanup::CleanupProgress;
-use crate::sessions::evidence::JobSockets;
-use crate::sessions::evidence::ServerClock;
+use crate::sessions::evidence::{JobSockets, ServerClock};
 use crate::time::Moment;
 
 impl Server for ModelServer<'_> {

@@ -208,11 +208,12 @@ impl Predecessors {
                 .iter()
                 .all(|suspect| suspect.gone_at.is_some())
         {
-            self.suspects.push(Suspect {
-                who: None,
-                gone_at: None,
-            });
+            self.suspect(None);
         }
+    }
+
+    fn suspect(&mut self, who: Option<(Key, i32)>) {
+        self.suspects.push(Suspect { who, gone_at: None });
     }
 
     /// `pglocks` hold or reclaim our keys. `has_others` says whether any other client holds one.
@@ -238,10 +239,7 @@ impl Predecessors {
         self.suspects
             .retain(|suspect| suspect.gone_at.is_some_and(|at| now < at + RECLAIM_GRACE));
         for who in present {
-            self.suspects.push(Suspect {
-                who: Some(who),
-                gone_at: None,
-            });
+            self.suspect(Some(who));
         }
     }
 
@@ -253,10 +251,7 @@ impl Predecessors {
                 .mode
                 .waits_behind(LockMode::of_ticket(ticket.columns().1))
             {
-                self.suspects.push(Suspect {
-                    who: sender,
-                    gone_at: None,
-                });
+                self.suspect(sender);
             }
             return;
         }
