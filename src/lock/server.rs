@@ -117,12 +117,14 @@ pub trait Waiting {
     ) -> Result<(Vec<Key>, bool), DbError>;
     /// Gives back our tickets and tells the next in line. `has_won` says that we go on to a job.
     fn leave_line(&mut self, tickets: &[Ticket], has_won: bool) -> Result<(), DbError>;
-    /// Starts to wait in the server's own queue. Until [`Self::await_grant`] has the result, or
-    /// [`Self::cancel_blocking`] is called, the connection refuses all else.
-    fn start_blocking(&mut self, set: &LockSet, deadline: Option<Moment>) -> Result<(), DbError>;
-    /// The result of that wait, as [`Self::take`] gives it, or `None` if an order comes first.
-    fn await_grant(&mut self) -> Option<Result<Option<u32>, DbError>>;
-    fn cancel_blocking(&mut self);
+    /// Waits in the server's own queue, and returns the slot. `gives_up` is asked at first and after
+    /// each order. `None` is a wait that was cancelled: for that, by `deadline` or by another client.
+    fn block(
+        &mut self,
+        set: &LockSet,
+        deadline: Option<Moment>,
+        gives_up: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<u32>, DbError>;
     /// The unfinished runs in the record, and what each key's holder last did. `None` with no
     /// record.
     fn watch(&mut self, keys: &[Key]) -> Result<Option<Watch>, DbError>;

@@ -4,14 +4,12 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postgres::error::SqlState;
-
 use super::link::{ModelServer, broken};
 use super::world::{KEYS, World};
 use crate::backend::signal::BackendId;
 use crate::backend::sql::AcquireMode;
 use crate::backend::transaction::ServerInfo;
-use crate::connecting::{DbError, DbErrorKind, Notification, Wake};
+use crate::connecting::{DbError, Notification, Wake};
 use crate::key::Key;
 use crate::key::derived::{FIRST_TICKET, LockMode, TICKET_STEP};
 use crate::key::set::LockSet;
@@ -234,37 +232,28 @@ impl Waiting for ModelServer<'_> {
         })
     }
 
-    fn start_blocking(&mut self, set: &LockSet, deadline: Option<Moment>) -> Result<(), DbError> {
-        self.blocked_until = deadline;
-        self.ask(|world, pid| world.block(pid, set))
-    }
-
-    fn await_grant(&mut self) -> Option<Result<Option<u32>, DbError>> {
+    fn block(
+        &mut self,
+        set: &LockSet,
+        deadline: Option<Moment>,
+        gives_up: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<u32>, DbError> {
+        self.ask(|world, pid| world.block(pid, set))?;
         let (thread, pid) = (self.thread, self.pid);
         let is_blocked = |world: &World| world.database.queue.contains(&pid);
-        thread.wait(self.blocked_until, |world| {
-            !is_blocked(world) || thread.has_orders()
-        });
-        if thread.with(|world| is_blocked(world) && thread.has_orders()) {
-            return None;
+        while !gives_up() {
+            thread.wait(deadline, |world| !is_blocked(world) || thread.has_orders());
+            if thread.with(|world| is_blocked(world) && thread.has_orders()) {
+                continue;
+            }
+            self.may_have_record = true;
+            return self.ask(|world, pid| {
+                world.cancel(pid);
+                world.database.sessions[pid].wanted.is_empty().then_some(0)
+            });
         }
-        self.may_have_record = true;
-        let is_granted = self.ask(|world, pid| {
-            world.cancel(pid);
-            world.database.sessions[pid].wanted.is_empty()
-        });
-        Some(match is_granted {
-            Ok(true) => Ok(Some(0)),
-            Ok(false) => Err(DbError {
-                code: Some(SqlState::QUERY_CANCELED),
-                ..DbErrorKind::Declined.rejection("cancelled")
-            }),
-            Err(error) => Err(error),
-        })
-    }
-
-    fn cancel_blocking(&mut self) {
         let _ = self.ask(|world, pid| world.cancel(pid));
+        Ok(None)
     }
 
     fn watch(&mut self, keys: &[Key]) -> Result<Option<Watch>, DbError> {

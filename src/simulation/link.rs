@@ -33,7 +33,6 @@ pub struct ModelServer<'a> {
     pub info: ServerInfo,
     /// Whether there was a record at the last try.
     pub may_have_record: bool,
-    pub blocked_until: Option<Moment>,
 }
 
 pub fn broken() -> DbError {
@@ -78,7 +77,6 @@ impl Thread<'_> {
                 ..ServerInfo::default()
             },
             may_have_record: false,
-            blocked_until: None,
         })
     }
 }

@@ -12,7 +12,6 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::blocking::Blocking;
 use super::channel::Channel;
 use crate::backend::transaction::{Backend, ServerInfo};
 use crate::connecting::{Answer, DbError, DbErrorKind};
@@ -30,9 +29,8 @@ pub struct RealServer<'a> {
     invocation: &'a Invocation,
     monitor: &'a Channel<LockEvent, Order>,
     info: ServerInfo,
-    /// `None` while `blocking` has it.
+    /// `None` while the thread of `blocking` has it, and if that could not be started.
     backend: Option<Backend>,
-    blocking: Option<(Blocking, LockSet)>,
     /// Whether the record's schema was there at the last try or poll.
     may_have_record: bool,
     /// The record as the first round trip found it, until a try fails.
@@ -55,7 +53,6 @@ impl<'a> RealServer<'a> {
             monitor,
             info: backend.server.clone(),
             backend: Some(backend),
-            blocking: None,
             may_have_record: false,
             first_record: None,
             cleanup: None,

@@ -10,17 +10,35 @@ use super::{RealServer, locks};
 use crate::backend::session::CLEAR_NAME;
 use crate::backend::sql::{self, AcquireMode, BACKEND_START, LOCKS, THIS_DATABASE};
 use crate::backend::transaction::{Backend, Then};
-use crate::connecting::{DbError, DbErrorKind};
+use crate::connecting::{Answer, DbError, DbErrorKind};
 use crate::key::Key;
 use crate::key::derived::{FIRST_TICKET, TICKET_STEP};
 use crate::key::set::LockSet;
 use crate::lock::announcement::Announcement;
-use crate::lock::postgres::blocking::Blocking;
+use crate::lock::postgres::blocking;
 use crate::lock::server::{Joining, Probe, Ticket, Waiting, Watch};
 use crate::record::trust::Record;
 use crate::time::Moment;
 
 const WATCH_TIMEOUT: Duration = Duration::from_secs(2);
+
+impl RealServer<'_> {
+    /// Reads the answer to a statement that has blocked.
+    fn note_grant(&mut self, answer: &Answer, set: &LockSet) -> Result<u32, DbError> {
+        let Some(slot) = self.note_try(answer, set)? else {
+            let why = "another client left the lock on the pooled backend";
+            return Err(DbErrorKind::Declined.because(why));
+        };
+        // The lease counts from a send, so this is also the first heartbeat.
+        let backend = self.backend()?;
+        let is_local = backend.needs_transaction();
+        let sql = format!("SELECT set_config('statement_timeout', '0', {is_local})");
+        backend.query(&sql, Then::Keep)?;
+        // The statement saw the catalogs as they were before it blocked.
+        self.may_have_record = !self.invocation.options.no_record;
+        Ok(slot)
+    }
+}
 
 impl Waiting for RealServer<'_> {
     /// The limits are the server's, the role's and the database's. Waiters leave a fifth of each free,
@@ -191,7 +209,12 @@ impl Waiting for RealServer<'_> {
 
     /// The server ends the wait at `deadline`, which needs no second connection. Where it can, it
     /// also notices a client that has been killed.
-    fn start_blocking(&mut self, set: &LockSet, deadline: Option<Moment>) -> Result<(), DbError> {
+    fn block(
+        &mut self,
+        set: &LockSet,
+        deadline: Option<Moment>,
+        gives_up: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<u32>, DbError> {
         let backend = self.backend()?;
         let is_local = backend.needs_transaction();
         // The setting takes at most 24 days.
@@ -203,43 +226,17 @@ impl Waiting for RealServer<'_> {
                          THEN set_config('client_connection_check_interval', '1000', {is_local}) END,
                     set_config('statement_timeout', '{limit}', {is_local})"
         ), Then::Keep)?;
-        if let Some(backend) = self.backend.take() {
-            let wanted = set.clone();
-            let blocking = Blocking::start(backend, move |backend| {
-                locks::take(backend, &wanted, AcquireMode::Block)
-            });
-            let blocking = blocking.map_err(|error| {
-                DbErrorKind::Refused.because(format_args!("cannot start a thread: {error}"))
-            })?;
-            self.blocking = Some((blocking, set.clone()));
-        }
-        Ok(())
-    }
-
-    fn await_grant(&mut self) -> Option<Result<Option<u32>, DbError>> {
-        let (backend, answer) = self.blocking.as_ref()?.0.wait(self.monitor.as_fd())?;
-        let (_, set) = self.blocking.take()?;
+        let backend = self.backend.take().expect("it has just answered");
+        let wanted = set.clone();
+        let take = move |backend: &mut Backend| locks::take(backend, &wanted, AcquireMode::Block);
+        let blocked = blocking::run(backend, take, self.monitor.as_fd(), gives_up);
+        let (backend, answer) = blocked.map_err(|error| {
+            DbErrorKind::Refused.because(format_args!("cannot start a thread: {error}"))
+        })?;
         self.backend = Some(backend);
-        Some(answer.and_then(|answer| {
-            let slot = self.note_try(&answer, &set)?;
-            if slot.is_some() {
-                // The lease counts from a send, so this is also the first heartbeat.
-                let backend = self.backend()?;
-                let is_local = backend.needs_transaction();
-                backend.query(
-                    &format!("SELECT set_config('statement_timeout', '0', {is_local})"),
-                    Then::Keep,
-                )?;
-                // The statement saw the catalogs as they were before it blocked.
-                self.may_have_record = !self.invocation.options.no_record;
-            }
-            Ok(slot)
-        }))
-    }
-
-    fn cancel_blocking(&mut self) {
-        if let Some((blocking, _)) = self.blocking.take() {
-            self.backend = Some(blocking.cancel());
+        match answer.map(|answer| self.note_grant(&answer?, set)) {
+            Some(Err(error)) if error.is(&SqlState::QUERY_CANCELED) => Ok(None),
+            slot => slot.transpose(),
         }
     }
 
