@@ -7,6 +7,7 @@
 use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::thread::{Builder, Scope};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::unistd::{ForkResult, Pid};
@@ -47,19 +48,33 @@ pub fn accept_ctrl_z(accepts: bool) {
     let _ = SigSet::from(Signal::SIGTSTP).thread_swap_mask(how);
 }
 
-/// Starts a thread that nobody joins, and that does not accept Ctrl-Z. It fails while the process
-/// may still fork.
+/// Starts a thread that nobody joins.
 pub fn spawn_thread(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    #[allow(clippy::disallowed_methods)]
+    builder(name)?.spawn(without_ctrl_z(body)).map(drop)
+}
+
+pub fn spawn_scoped<'a>(
+    scope: &'a Scope<'a, '_>,
+    name: &str,
+    body: impl FnOnce() + Send + 'a,
+) -> io::Result<()> {
+    #[allow(clippy::disallowed_methods)]
+    builder(name)?
+        .spawn_scoped(scope, without_ctrl_z(body))
+        .map(drop)
+}
+
+fn builder(name: &str) -> io::Result<Builder> {
     if !THREADS_ALLOWED.load(SeqCst) {
         return Err(io::Error::other("the process may still fork"));
     }
-    let body = || {
+    Ok(Builder::new().name(name.into()))
+}
+
+fn without_ctrl_z(body: impl FnOnce()) -> impl FnOnce() {
+    || {
         accept_ctrl_z(false);
         body();
-    };
-    #[allow(clippy::disallowed_methods)]
-    std::thread::Builder::new()
-        .name(name.into())
-        .spawn(body)
-        .map(drop)
+    }
 }

@@ -13,29 +13,16 @@ use crate::sys;
 
 const CANCEL_PAUSE: Duration = Duration::from_millis(200);
 
-/// The backend comes back with the query's result, or with none if we have cancelled it. `gives_up`
-/// is asked at first, and whenever `interrupt` is readable.
+/// Returns the query's result, or none if we have cancelled it. `gives_up` is asked at first, and
+/// whenever `interrupt` is readable.
 pub fn run(
-    mut backend: Backend,
-    query: impl FnOnce(&mut Backend) -> Result<Answer, DbError> + Send + 'static,
+    backend: &mut Backend,
+    query: impl FnOnce(&mut Backend) -> Result<Answer, DbError> + Send,
     interrupt: BorrowedFd<'_>,
     gives_up: &mut dyn FnMut() -> bool,
-) -> io::Result<(Backend, Option<Result<Answer, DbError>>)> {
+) -> io::Result<Option<Result<Answer, DbError>>> {
     let (result, thread) = channel::pair::<(), _>()?;
     let (endpoint, pid) = (backend.connection.endpoint.clone(), backend.pid);
-    sys::spawn_thread("blocked", move || {
-        let timeout = backend.timeout.take();
-        let answer = query(&mut backend);
-        backend.timeout = timeout;
-        thread.sender.send((backend, answer));
-    })?;
-    while !gives_up() {
-        sys::wait_readable(&[result.as_fd(), interrupt], None);
-        if let Ok((backend, answer)) = result.receive() {
-            return Ok((backend, Some(answer)));
-        }
-    }
-
     // Closing the connection would leave the backend queued. The cancel is in SQL, since the
     // `postgres` crate's cancel request can crash PgBouncer 1.18. A role's own `SET role` would cost
     // it the right.
@@ -43,12 +30,23 @@ pub fn run(
         "{CLEAR_NAME}; SET LOCAL role = none; SET LOCAL jit = off;
              SELECT pg_catalog.pg_cancel_backend({pid})"
     );
-    // A cancel that overtakes the query is lost, so it is repeated.
-    loop {
-        if let Ok((backend, _)) = result.receive() {
-            return Ok((backend, None));
+    std::thread::scope(|scope| {
+        sys::spawn_scoped(scope, "blocked", move || {
+            let timeout = backend.timeout.take();
+            thread.sender.send(query(backend));
+            backend.timeout = timeout;
+        })?;
+        while !gives_up() {
+            sys::wait_readable(&[result.as_fd(), interrupt], None);
+            if let Ok(answer) = result.receive() {
+                return Ok(Some(answer));
+            }
         }
-        let _ = endpoint.query_once(&sql, Duration::from_secs(1));
-        sys::wait_readable(&[result.as_fd()], Some(CANCEL_PAUSE));
-    }
+        // A cancel that overtakes the query is lost, so it is repeated.
+        while result.receive().is_err() {
+            let _ = endpoint.query_once(&sql, Duration::from_secs(1));
+            sys::wait_readable(&[result.as_fd()], Some(CANCEL_PAUSE));
+        }
+        Ok(None)
+    })
 }

@@ -98,7 +98,7 @@ impl Environment for RealEnvironment<'_> {
                 (self.server(backend), keys)
             }
         };
-        redial::leave_if_replaced(self.login, server.backend()?);
+        redial::leave_if_replaced(self.login, &mut server.backend);
         Ok(Connected {
             server: Box::new(server),
             keys,

@@ -26,9 +26,7 @@ const TIMESTAMP_PRECISION: Duration = Duration::from_millis(500);
 
 impl Holding for RealServer<'_> {
     fn start_holding(&mut self) {
-        let Some(backend) = &mut self.backend else {
-            return;
-        };
+        let backend = &mut self.backend;
         let sender = self.monitor.sender.clone();
         backend.on_answer = Some(Box::new(move |sent_at| {
             sender.send(LockEvent::Heartbeat { sent_at })
@@ -43,7 +41,7 @@ impl Holding for RealServer<'_> {
 
     fn heartbeat(&mut self, lock: &OwnLock) -> Result<Moment, DbError> {
         let lease = self.invocation.options.lease;
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         backend.query("", Then::Renew)?;
         // pg_repack waits for our transaction, and a pooler may have a short timeout of its own for it.
         let period = if backend.needs_transaction() {
@@ -54,14 +52,14 @@ impl Holding for RealServer<'_> {
         let next = backend.last_ack_sent_at + period;
         if !self.has_settled_in {
             self.has_settled_in = true;
-            settle_in(self.backend()?, lock, lease.diagnostic_timeout())?;
+            settle_in(&mut self.backend, lock, lease.diagnostic_timeout())?;
         }
         Ok(next)
     }
 
     fn poll_as_holder(&mut self, keys: &[Key]) -> Result<Option<HolderPoll>, DbError> {
         let invocation = self.invocation;
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         let sql = format!(
             "SELECT {RECORD}, {}",
             evict::is_asked(keys, &invocation.application)
@@ -82,7 +80,7 @@ impl Holding for RealServer<'_> {
         let invocation = self.invocation;
         if self.timestamps.is_none() {
             let timeout = invocation.options.lease.diagnostic_timeout();
-            let backend = self.backend()?;
+            let backend = &mut self.backend;
             // With no row, only the timestamp shows another role that the job has started.
             let is_needed = invocation.options.no_record
                 || backend.server.pooled
@@ -93,7 +91,7 @@ impl Holding for RealServer<'_> {
                 Vec::new()
             });
         }
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         // A character that the database's encoding lacks would fail the statement.
         let message = if backend.server.encoding == "UTF8" {
             &invocation.keepalive.unicode
@@ -115,7 +113,7 @@ impl Holding for RealServer<'_> {
         sockets: &JobSockets,
         clock: Option<ServerClock>,
     ) -> Result<(), DbError> {
-        repack::cancel_index_builds(self.backend()?, sockets, clock)
+        repack::cancel_index_builds(&mut self.backend, sockets, clock)
     }
 
     fn end_job_sessions(
@@ -125,7 +123,7 @@ impl Holding for RealServer<'_> {
         clock: Option<ServerClock>,
     ) -> Result<CleanupProgress, DbError> {
         let mut cleanup = self.cleanup.take().unwrap_or_else(|| {
-            let tag = self.invocation.tag(key, &self.info.database);
+            let tag = self.invocation.tag(key, &self.backend.server.database);
             Cleanup::of_job(
                 JobSockets::clone(sockets),
                 tag,
@@ -144,7 +142,7 @@ impl Holding for RealServer<'_> {
              WHERE pg_blocking_pids(pid) = ARRAY[pg_backend_pid()]",
             sql::join(blocked, ",")
         );
-        let answer = self.backend()?.optional(&sql, HAND_OVER_TIMEOUT)?;
+        let answer = self.backend.optional(&sql, HAND_OVER_TIMEOUT)?;
         Ok(answer.and_then(|answer| answer.optional("next")))
     }
 

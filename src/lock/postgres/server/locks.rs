@@ -20,21 +20,21 @@ use crate::sessions::cleanup;
 
 impl Locks for RealServer<'_> {
     fn take(&mut self, set: &LockSet, mode: AcquireMode) -> Result<Option<u32>, DbError> {
-        let answer = take(self.backend()?, set, mode)?;
+        let answer = take(&mut self.backend, set, mode)?;
         if mode != AcquireMode::Reclaim {
             return self.note_try(&answer, set);
         }
         // The transaction has the reclaim markers, and stays open.
-        let slot = self.note_locks(&answer, set)?;
-        if slot.is_none() && self.backend()?.locks_in_transaction {
-            self.backend()?.undo_keep()?;
+        let slot = self.note_locks(&answer, set);
+        if slot.is_none() && self.backend.locks_in_transaction {
+            self.backend.undo_keep()?;
         }
         Ok(slot)
     }
 
     fn is_available(&mut self, set: &LockSet) -> Result<bool, DbError> {
         let sql = format!("SELECT {} AS available, {RECORD}", sql::is_available(set));
-        let answer = self.backend()?.query(&sql, Then::Unchanged)?;
+        let answer = self.backend.query(&sql, Then::Unchanged)?;
         self.note_record(&answer);
         Ok(answer.is_true("available"))
     }
@@ -42,7 +42,7 @@ impl Locks for RealServer<'_> {
     fn is_reclaimed(&mut self, keys: &[Key]) -> Result<bool, DbError> {
         let sql = format!("SELECT {} AS unclaimed", sql::nobody_reclaims(keys));
         Ok(!self
-            .backend()?
+            .backend
             .query(&sql, Then::Unchanged)?
             .is_true("unclaimed"))
     }
@@ -53,7 +53,7 @@ impl Locks for RealServer<'_> {
         whom: Whom,
         timeout: Duration,
     ) -> Result<Option<Vec<Entry>>, DbError> {
-        inspect::on_keys(self.backend()?, keys, whom, timeout)
+        inspect::on_keys(&mut self.backend, keys, whom, timeout)
     }
 
     fn release(
@@ -62,7 +62,7 @@ impl Locks for RealServer<'_> {
         announcements: &[(Key, Announcement)],
     ) -> Result<(), DbError> {
         let timestamps = self.timestamps.clone().unwrap_or_default();
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         let mut unlock = String::new();
         // Transaction locks go with the commit.
         if !backend.has_transaction_locks() {
@@ -83,7 +83,7 @@ impl Locks for RealServer<'_> {
     }
 
     fn end_transaction(&mut self) -> Result<(), DbError> {
-        self.backend()?.end_transaction()
+        self.backend.end_transaction()
     }
 }
 

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use super::channel::Channel;
 use crate::backend::transaction::{Backend, ServerInfo};
-use crate::connecting::{Answer, DbError, DbErrorKind};
+use crate::connecting::{Answer, DbError};
 use crate::invocation::Invocation;
 use crate::key::Key;
 use crate::key::set::LockSet;
@@ -28,9 +28,7 @@ use crate::time::Moment;
 pub struct RealServer<'a> {
     invocation: &'a Invocation,
     monitor: &'a Channel<LockEvent, Order>,
-    info: ServerInfo,
-    /// `None` while the thread of `blocking` has it, and if that could not be started.
-    backend: Option<Backend>,
+    pub backend: Backend,
     /// Whether the record's schema was there at the last try or poll.
     may_have_record: bool,
     /// The record as the first round trip found it, until a try fails.
@@ -51,20 +49,13 @@ impl<'a> RealServer<'a> {
         Self {
             invocation,
             monitor,
-            info: backend.server.clone(),
-            backend: Some(backend),
+            backend,
             may_have_record: false,
             first_record: None,
             cleanup: None,
             has_settled_in: false,
             timestamps: None,
         }
-    }
-
-    pub fn backend(&mut self) -> Result<&mut Backend, DbError> {
-        self.backend
-            .as_mut()
-            .ok_or_else(|| DbErrorKind::Refused.because("the connection has been closed"))
     }
 
     fn write_timeout(&self) -> Duration {
@@ -79,33 +70,32 @@ impl<'a> RealServer<'a> {
     /// Reads the answer to a try. After one that lost, no transaction is left open.
     pub fn note_try(&mut self, answer: &Answer, set: &LockSet) -> Result<Option<u32>, DbError> {
         self.note_record(answer);
-        let slot = self.note_locks(answer, set)?;
+        let slot = self.note_locks(answer, set);
         if slot.is_none() {
             self.first_record = None;
-            self.backend()?.end_transaction()?;
+            self.backend.end_transaction()?;
         }
         Ok(slot)
     }
 
-    fn note_locks(&mut self, answer: &Answer, set: &LockSet) -> Result<Option<u32>, DbError> {
+    fn note_locks(&mut self, answer: &Answer, set: &LockSet) -> Option<u32> {
         let slot = answer.optional("slot");
-        let backend = self.backend()?;
         if let Some(slot) = slot
-            && backend.locks_in_transaction
+            && self.backend.locks_in_transaction
         {
-            backend.add_transaction_locks(set.with_slot(slot).locks());
+            self.backend
+                .add_transaction_locks(set.with_slot(slot).locks());
         }
-        Ok(slot)
+        slot
     }
 
     fn run_cleanup(&mut self, mut cleanup: Cleanup) -> Result<CleanupProgress, DbError> {
-        let monitor = self.monitor;
         let notify = |notice| {
-            monitor
+            self.monitor
                 .sender
                 .send(LockEvent::Notice(Notice::Cleanup(notice)))
         };
-        let progress = cleanup.round(self.backend()?, &notify)?;
+        let progress = cleanup.round(&mut self.backend, &notify)?;
         if let CleanupProgress::Waiting { .. } = progress {
             self.cleanup = Some(cleanup);
         }
@@ -115,22 +105,18 @@ impl<'a> RealServer<'a> {
 
 impl Server for RealServer<'_> {
     fn info(&self) -> &ServerInfo {
-        &self.info
+        &self.backend.server
     }
 
     fn backend_pid(&self) -> i32 {
-        self.backend.as_ref().map_or(0, |backend| backend.pid)
+        self.backend.pid
     }
 
     fn socket(&self) -> Option<Arc<OwnedFd>> {
-        self.backend
-            .as_ref()
-            .map(|backend| backend.connection.socket())
+        Some(self.backend.connection.socket())
     }
 
     fn last_ack_sent_at(&self) -> Moment {
-        self.backend
-            .as_ref()
-            .map_or(Moment(Duration::ZERO), |backend| backend.last_ack_sent_at)
+        self.backend.last_ack_sent_at
     }
 }

@@ -13,28 +13,25 @@ use crate::time::Moment;
 impl Notifications for RealServer<'_> {
     fn listen(&mut self, keys: &[Key]) -> Result<(), DbError> {
         let statements = keys.iter().map(|key| format!("LISTEN {}", key.channel()));
-        self.backend()?
+        self.backend
             .query(&sql::join(statements, "; "), Then::Unchanged)
             .map(drop)
     }
 
     fn idle(&mut self, until: Moment) -> Result<Wake, DbError> {
-        let monitor = self.monitor;
-        self.backend()?.connection.idle(monitor.as_fd(), until)
+        self.backend.connection.idle(self.monitor.as_fd(), until)
     }
 
     fn take_notification(&mut self) -> Result<Option<Notification>, DbError> {
-        self.backend()?.connection.take_notification()
+        self.backend.connection.take_notification()
     }
 
     fn is_up_to_date(&self) -> bool {
-        self.backend
-            .as_ref()
-            .is_some_and(|backend| !backend.in_transaction())
+        !self.backend.in_transaction()
     }
 
     fn flush_notifications(&mut self) -> Result<(), DbError> {
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         // That is PostgreSQL 13, whose session locks outlast a moment with no transaction.
         if backend.needs_transaction() && !backend.locks_in_transaction {
             backend.query("", Then::Commit)?;

@@ -24,7 +24,7 @@ impl Reclaiming for RealServer<'_> {
              WHERE locktype = 'advisory' AND {THIS_DATABASE} AND ({})",
             sql::join(keys.iter().copied().map(sql::is_lock_on), " OR ")
         );
-        let Some(answer) = self.backend()?.optional(&sql, CLAIMS_TIMEOUT)? else {
+        let Some(answer) = self.backend.optional(&sql, CLAIMS_TIMEOUT)? else {
             return Ok(None);
         };
         let mut claims = Vec::new();
@@ -49,7 +49,7 @@ impl Reclaiming for RealServer<'_> {
     }
 
     fn terminate(&mut self, backend: &BackendId) -> Result<(), DbError> {
-        signal::terminate(self.backend()?, backend)
+        signal::terminate(&mut self.backend, backend)
     }
 
     fn cancel(&mut self, backends: &[i32]) -> Result<(), DbError> {
@@ -57,11 +57,11 @@ impl Reclaiming for RealServer<'_> {
             .iter()
             .map(|&pid| BackendId { pid, started: None })
             .collect();
-        signal::cancel(self.backend()?, &ids.iter().collect::<Vec<_>>())
+        signal::cancel(&mut self.backend, &ids.iter().collect::<Vec<_>>())
     }
 
     fn drop_reclaim_markers(&mut self) -> Result<(), DbError> {
         // They go with the transaction.
-        self.backend()?.query("", Then::Renew).map(drop)
+        self.backend.query("", Then::Renew).map(drop)
     }
 }

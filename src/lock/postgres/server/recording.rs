@@ -18,65 +18,63 @@ impl Recording for RealServer<'_> {
         match self.first_record.take() {
             _ if !self.may_have_record => Ok(None),
             Some(record) => Ok(Some(record)),
-            None => Record::open(self.backend()?, timeout),
+            None => Record::open(&mut self.backend, timeout),
         }
     }
 
     fn read_record(&mut self, record: &Record, set: &LockSet) -> Result<Reading, DbError> {
         let lease = self.invocation.options.lease;
-        record.read(self.backend()?, set, &lease)
+        record.read(&mut self.backend, set, &lease)
     }
 
     fn wait_out(&mut self, record: &Record, runs: &[RunId]) -> Result<(), DbError> {
         let timeout = self.write_timeout();
-        record.wait_out(self.backend()?, runs, timeout)
+        record.wait_out(&mut self.backend, runs, timeout)
     }
 
     fn hand_on_wait(&mut self, record: &Record, remaining: &[Unfinished]) -> Result<(), DbError> {
         let timeout = self.write_timeout();
-        record.hand_on_wait(self.backend()?, remaining, timeout)
+        record.hand_on_wait(&mut self.backend, remaining, timeout)
     }
 
     fn write_start(&mut self, record: &Record, rows: &OwnRows) -> Result<(), DbError> {
-        rows.start(record, self.backend()?)
+        rows.start(record, &mut self.backend)
     }
 
     fn write_start_if_clear(&mut self, record: &Record, rows: &OwnRows) -> Result<bool, DbError> {
-        rows.start_if_clear(record, self.backend()?)
+        rows.start_if_clear(record, &mut self.backend)
     }
 
     fn runs_with_id(&mut self, key: Key, once: &Once) -> Result<Vec<PastRun>, DbError> {
         let timeout = self.write_timeout();
         let record = match self.first_record.clone() {
             Some(record) => Some(record),
-            None => Record::open(self.backend()?, timeout)?,
+            None => Record::open(&mut self.backend, timeout)?,
         };
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         trust::require(record, once.option(), backend)?
             .runs_with_id(backend, key, &once.id, timeout)
     }
 
     fn is_record_being_restored(&mut self) -> bool {
         let timeout = self.write_timeout();
-        self.backend()
-            .and_then(|backend| errors::is_being_restored(backend, timeout))
-            .unwrap_or(false)
+        errors::is_being_restored(&mut self.backend, timeout).unwrap_or(false)
     }
 
     fn keep_rows(&mut self, rows: &OwnRows) -> Result<bool, DbError> {
         let timeout = self.invocation.options.lease.diagnostic_timeout();
-        let Some(record) = Record::open(self.backend()?, timeout)? else {
+        let Some(record) = Record::open(&mut self.backend, timeout)? else {
             return Ok(false);
         };
         record.check_trust()?;
-        if rows.is_present(self.backend()?, timeout)? {
+        if rows.is_present(&mut self.backend, timeout)? {
             return Ok(false);
         }
-        rows.write_again(&record, self.backend()?)?;
+        rows.write_again(&record, &mut self.backend)?;
         Ok(true)
     }
 
     fn write_end(&mut self, rows: &OwnRows, ending: Ending) -> Result<(), DbError> {
-        rows.end(self.backend()?, ending)
+        rows.end(&mut self.backend, ending)
     }
 }

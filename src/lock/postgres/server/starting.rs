@@ -26,13 +26,13 @@ impl RealServer<'_> {
     ) -> Result<Vec<String>, DbError> {
         let starts: Vec<String> = keys
             .iter()
-            .map(|&key| lock_tag(key, &self.info.database))
+            .map(|&key| lock_tag(key, &self.backend.server.database))
             .collect();
         let Some(record) = record.filter(|record| record.is_trusted()) else {
             return Ok(starts);
         };
         let timeout = self.write_timeout();
-        let mut tags = record.tags_to_end(self.backend()?, keys, timeout)?;
+        let mut tags = record.tags_to_end(&mut self.backend, keys, timeout)?;
         // Any role can write a row, so a tag counts only if it is of one of our keys.
         tags.retain(|tag| {
             starts
@@ -46,7 +46,7 @@ impl RealServer<'_> {
 impl Starting for RealServer<'_> {
     fn check(&mut self, keys: &[Key]) -> Result<Check, DbError> {
         let application = &self.invocation.application;
-        let answer = self.backend()?.query(
+        let answer = self.backend.query(
             &format!(
                 "SELECT {} AS unclaimed, {}, {RECORD}",
                 sql::nobody_reclaims(keys),
@@ -55,7 +55,7 @@ impl Starting for RealServer<'_> {
             Then::Renew,
         )?;
         self.note_record(&answer);
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         Ok(Check {
             is_wanted_back: !answer.is_true("unclaimed"),
             is_evicted: answer.is_true("evicted")
@@ -85,6 +85,6 @@ impl Starting for RealServer<'_> {
 
     fn fencing_token(&mut self) -> Result<i64, DbError> {
         let timeout = self.write_timeout();
-        durable::write_replicated(self.backend()?, TOKEN, timeout)?.get("token")
+        durable::write_replicated(&mut self.backend, TOKEN, timeout)?.get("token")
     }
 }

@@ -30,7 +30,7 @@ impl RealServer<'_> {
             return Err(DbErrorKind::Declined.because(why));
         };
         // The lease counts from a send, so this is also the first heartbeat.
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         let is_local = backend.needs_transaction();
         let sql = format!("SELECT set_config('statement_timeout', '0', {is_local})");
         backend.query(&sql, Then::Keep)?;
@@ -44,7 +44,7 @@ impl Waiting for RealServer<'_> {
     /// The limits are the server's, the role's and the database's. Waiters leave a fifth of each free,
     /// and from 2 to 15 connections.
     fn is_crowded(&mut self, timeout: Duration) -> Result<bool, DbError> {
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         let sql = "SELECT current_setting('max_connections')::int
                             - current_setting('superuser_reserved_connections')::int
                             - COALESCE(current_setting('reserved_connections', true)::int, 0) AS server_limit,
@@ -71,7 +71,7 @@ impl Waiting for RealServer<'_> {
     /// Only if it does can two clients meet on one backend, or one client on two. A wrong "no" costs
     /// only a login for each poll.
     fn pooler_shares(&mut self) -> Result<bool, DbError> {
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         let ours = backend.pid;
         let sql = format!("{CLEAR_NAME}; SELECT pg_catalog.pg_backend_pid() AS backend");
         let timeout = Duration::from_millis(250) + backend.round_trip;
@@ -85,7 +85,7 @@ impl Waiting for RealServer<'_> {
 
     /// It never blocks, since a crowd that did would time out, and fill the server's log.
     fn join_line(&mut self, set: &LockSet, timeout: Duration) -> Result<Joining, DbError> {
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         let mut turnstiles = Vec::new();
         let mut families = Vec::new();
         let mut markers = Vec::new();
@@ -156,7 +156,7 @@ impl Waiting for RealServer<'_> {
         most: usize,
         probe: Option<Probe<'_>>,
     ) -> Result<(Vec<Key>, bool), DbError> {
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         let probe = probe.map_or("false".into(), |probe| {
             let other = probe.exclusive.map(|key| sql::is_free(key, false));
             let tests = [sql::is_available(probe.set)].into_iter().chain(other);
@@ -182,7 +182,7 @@ impl Waiting for RealServer<'_> {
 
     /// Closing would free the tickets too, but would not wake the next in line.
     fn leave_line(&mut self, tickets: &[Ticket], has_won: bool) -> Result<(), DbError> {
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         let mut columns = Vec::new();
         for ticket in tickets {
             columns.push(sql::unlock(ticket.lock, false));
@@ -215,7 +215,7 @@ impl Waiting for RealServer<'_> {
         deadline: Option<Moment>,
         gives_up: &mut dyn FnMut() -> bool,
     ) -> Result<Option<u32>, DbError> {
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         let is_local = backend.needs_transaction();
         // The setting takes at most 24 days.
         let limit = deadline.map_or(0, |deadline| {
@@ -226,14 +226,11 @@ impl Waiting for RealServer<'_> {
                          THEN set_config('client_connection_check_interval', '1000', {is_local}) END,
                     set_config('statement_timeout', '{limit}', {is_local})"
         ), Then::Keep)?;
-        let backend = self.backend.take().expect("it has just answered");
-        let wanted = set.clone();
-        let take = move |backend: &mut Backend| locks::take(backend, &wanted, AcquireMode::Block);
+        let take = |backend: &mut Backend| locks::take(backend, set, AcquireMode::Block);
         let blocked = blocking::run(backend, take, self.monitor.as_fd(), gives_up);
-        let (backend, answer) = blocked.map_err(|error| {
+        let answer = blocked.map_err(|error| {
             DbErrorKind::Refused.because(format_args!("cannot start a thread: {error}"))
         })?;
-        self.backend = Some(backend);
         match answer.map(|answer| self.note_grant(&answer?, set)) {
             Some(Err(error)) if error.is(&SqlState::QUERY_CANCELED) => Ok(None),
             slot => slot.transpose(),
@@ -244,7 +241,7 @@ impl Waiting for RealServer<'_> {
         if !self.may_have_record {
             return Ok(None);
         }
-        let backend = self.backend()?;
+        let backend = &mut self.backend;
         let Some(record) = Record::open(backend, WATCH_TIMEOUT)? else {
             return Ok(Some(Watch {
                 unfinished: Vec::new(),
