@@ -15,6 +15,14 @@ use crate::record::row::Ending;
 use crate::sessions::evidence::{JobSockets, ServerClock};
 use crate::time::Moment;
 
+/// What a new worker does.
+pub enum Task {
+    /// `after_loss` says that an earlier worker of this process has lost the lock.
+    Acquire { after_loss: bool },
+    /// The first worker's connection has failed or gone silent.
+    Reclaim(Box<OwnLock>),
+}
+
 #[derive(Clone)]
 pub enum Order {
     /// Say who is in the way.

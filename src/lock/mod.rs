@@ -24,22 +24,22 @@ use crate::outcome::{Failure, Outcome};
 use crate::time::WaitPolicy;
 use acquire::error::AcquireError;
 use holder::Holder;
-use messages::{LockEvent, OwnLock};
+use messages::{LockEvent, Task};
 use worker::Worker;
 
-/// The life of a lock. `after_loss` says that an earlier worker of this process has lost it.
-pub fn run(worker: &Worker<'_>, after_loss: bool) {
-    match acquire::acquire(worker, after_loss) {
-        Ok(Some(holder)) => hold_and_release(worker, holder),
-        Ok(None) => after_job::serve_borrowed(worker),
-        Err(error) => give_up(worker, error),
-    }
-}
-
-/// The same for a second worker, when the first one's connection has failed or gone silent.
-pub fn run_reclaimer(worker: &Worker<'_>, lost: &OwnLock) {
-    if let Some(holder) = reclaim::reclaim(worker, lost) {
-        hold_and_release(worker, holder);
+/// The life of a lock.
+pub fn run(worker: &Worker<'_>, task: Task) {
+    match task {
+        Task::Acquire { after_loss } => match acquire::acquire(worker, after_loss) {
+            Ok(Some(holder)) => hold_and_release(worker, holder),
+            Ok(None) => after_job::serve_borrowed(worker),
+            Err(error) => give_up(worker, error),
+        },
+        Task::Reclaim(lost) => {
+            if let Some(holder) = reclaim::reclaim(worker, &lost) {
+                hold_and_release(worker, holder);
+            }
+        }
     }
 }
 

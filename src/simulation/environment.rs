@@ -42,7 +42,7 @@ impl Environment for Thread<'_> {
     fn outer_holders(&self, _wanted: &[Key]) -> Vec<OuterHolder> {
         self.with(|world| {
             let contender = &world.contenders[self.who];
-            if !self.is_nested || self.mailbox.borrow().is_abandoned {
+            if !self.mailbox.borrow().is_nested || self.mailbox.borrow().is_abandoned {
                 return Vec::new();
             }
             let outermost = contender.lock.grant().map(|grant| &grant.info);

@@ -20,7 +20,6 @@ pub struct Thread<'a> {
     pub invocation: &'a Invocation,
     pub who: usize,
     pub mailbox: &'a RefCell<Mailbox>,
-    pub is_nested: bool,
 }
 
 pub struct ModelServer<'a> {

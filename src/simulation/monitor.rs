@@ -6,17 +6,17 @@ use std::time::Duration;
 
 use libc::{SIGHUP, SIGKILL, SIGTERM, SIGUSR1};
 
-use super::system::{ModelSystem, Task};
+use super::system::ModelSystem;
 use super::world::{Happening, LAST_CALL, World, millis};
 use crate::job::command_line::DockerCommand;
 use crate::job::signals::Origin;
-use crate::lock::messages::{LockEvent, Order};
+use crate::lock::messages::{LockEvent, Order, Task};
 use crate::notice::{Notice, Step};
 use crate::outcome::Outcome;
 use crate::record::row::Ending;
 use crate::sessions::cleanup::CleanupNotice;
 use crate::sessions::evidence::JobSockets;
-use crate::supervisor::lock_handle::{LockHandle, WorkerHandle};
+use crate::supervisor::lock_handle::{LockHandle, System, WorkerHandle};
 use crate::supervisor::machine::{Action, Event, Machine, Policy, WorkKind};
 use crate::time::WaitPolicy;
 
@@ -61,7 +61,11 @@ impl World {
     pub fn nest(&mut self, who: usize, run: u32) {
         let job = &self.contenders[who].job;
         if job.run == run && job.is_alive() {
-            let nested = self.with_lock(who, |lock| lock.system.spawn(Task::Nest, Vec::new()));
+            let task = Task::Acquire { after_loss: false };
+            let nested = self
+                .with_lock(who, |lock| lock.system.start(task, Vec::new()))
+                .unwrap();
+            nested.0.borrow_mut().is_nested = true;
             self.contenders[who].nested = Some(nested);
         }
     }

@@ -9,9 +9,10 @@ use corosensei::Coroutine;
 
 use super::link::Thread;
 use super::schedule::any_invocation;
-use super::system::{Mailbox, Task};
+use super::system::Mailbox;
 use super::world::{Happening, ScheduleKind, World};
 use crate::lock;
+use crate::lock::messages::Task;
 use crate::lock::worker::Worker;
 use crate::options::LockOptions;
 use crate::supervisor::machine::Event;
@@ -137,7 +138,7 @@ fn start_thread(
 ) -> Coroutine<(), (), ()> {
     Coroutine::new(move |yielder, ()| {
         let mut invocation = Rc::clone(&world.borrow().contenders[who].invocation);
-        if let Task::Nest = task {
+        if mailbox.borrow().is_nested {
             let options = LockOptions {
                 wait: WaitPolicy::Leader,
                 ..invocation.options.clone()
@@ -150,14 +151,8 @@ fn start_thread(
             invocation: &invocation,
             who,
             mailbox: &mailbox,
-            is_nested: matches!(task, Task::Nest),
         };
-        let worker = Worker::new(&invocation, &thread);
-        match task {
-            Task::Acquire { after_loss } => lock::run(&worker, after_loss),
-            Task::Reclaim(lost) => lock::run_reclaimer(&worker, &lost),
-            Task::Nest => lock::run(&worker, false),
-        }
+        lock::run(&Worker::new(&invocation, &thread), task);
     })
 }
 

@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::rc::Rc;
 
-use crate::lock::messages::{LockEvent, Order, OwnLock};
+use crate::lock::messages::{LockEvent, Order, OwnLock, Task};
 use crate::supervisor::lock_handle::{System, WorkerHandle};
 
 /// What has been asked of it, until the world carries that out.
@@ -17,46 +17,28 @@ pub struct ModelSystem {
     pub closed: Vec<usize>,
 }
 
-/// What a new thread does.
-pub enum Task {
-    Acquire {
-        after_loss: bool,
-    },
-    Reclaim(Box<OwnLock>),
-    /// It is the worker of a pglock that the job runs.
-    Nest,
-}
-
 /// What one side of a worker's channel has sent, and the other has yet to read.
 #[derive(Default)]
 pub struct Mailbox {
     pub orders: VecDeque<Order>,
     pub events: Vec<LockEvent>,
     pub is_abandoned: bool,
+    /// Whether the worker is that of a pglock that the job runs.
+    pub is_nested: bool,
 }
 
-pub struct ModelWorker(Rc<RefCell<Mailbox>>);
+pub struct ModelWorker(pub Rc<RefCell<Mailbox>>);
 
-impl ModelSystem {
-    pub fn spawn(&mut self, task: Task, orders: Vec<Order>) -> ModelWorker {
+impl System for ModelSystem {
+    type Worker = ModelWorker;
+
+    fn start(&mut self, task: Task, orders: Vec<Order>) -> io::Result<ModelWorker> {
         let mailbox = Rc::new(RefCell::new(Mailbox {
             orders: orders.into(),
             ..Mailbox::default()
         }));
         self.spawned.push((task, Rc::clone(&mailbox)));
-        ModelWorker(mailbox)
-    }
-}
-
-impl System for ModelSystem {
-    type Worker = ModelWorker;
-
-    fn start_acquiring(&mut self, after_loss: bool) -> io::Result<ModelWorker> {
-        Ok(self.spawn(Task::Acquire { after_loss }, Vec::new()))
-    }
-
-    fn start_reclaiming(&mut self, orders: Vec<Order>, lost: OwnLock) -> io::Result<ModelWorker> {
-        Ok(self.spawn(Task::Reclaim(Box::new(lost)), orders))
+        Ok(ModelWorker(mailbox))
     }
 
     /// No schedule kills a monitor.

@@ -7,15 +7,13 @@ use std::sync::Arc;
 
 use anyhow::Context;
 
-use crate::lock::messages::{Grant, LockEvent, Order, OwnLock, StandingOrders};
+use crate::lock::messages::{Grant, LockEvent, Order, OwnLock, StandingOrders, Task};
 
 /// What a [`LockHandle`] needs of the operating system. The simulation has its own.
 pub trait System {
     type Worker: WorkerHandle;
 
-    /// `after_loss` says that an earlier worker of this process has lost the lock.
-    fn start_acquiring(&mut self, after_loss: bool) -> io::Result<Self::Worker>;
-    fn start_reclaiming(&mut self, orders: Vec<Order>, lost: OwnLock) -> io::Result<Self::Worker>;
+    fn start(&mut self, task: Task, orders: Vec<Order>) -> io::Result<Self::Worker>;
     /// Has these outlive the monitor, in place of any earlier ones.
     fn keep_connections(&mut self, sockets: &[RawFd]) -> nix::Result<()>;
     fn drop_connections(&mut self);
@@ -66,7 +64,7 @@ impl<S: System> LockHandle<S> {
     }
 
     pub fn acquire(&mut self, after_loss: bool) -> anyhow::Result<()> {
-        let worker = self.system.start_acquiring(after_loss);
+        let worker = self.system.start(Task::Acquire { after_loss }, Vec::new());
         self.worker = Some(worker.context("cannot start a thread")?);
         Ok(())
     }
@@ -83,7 +81,10 @@ impl<S: System> LockHandle<S> {
             }
         } else if let Some(lost) = self.grant.as_ref().and_then(|grant| grant.own.clone()) {
             orders.extend(self.standing_orders.all());
-            self.reclaimer = self.system.start_reclaiming(orders, lost).ok();
+            self.reclaimer = self
+                .system
+                .start(Task::Reclaim(Box::new(lost)), orders)
+                .ok();
         }
     }
 

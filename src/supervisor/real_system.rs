@@ -1,30 +1,58 @@
 //! [`System`] with real threads and sockets.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::sync::mpsc::TryRecvError;
 
 use nix::sys::socket::{Shutdown, shutdown};
 
 use super::lock_handle::{System, WorkerHandle};
 use super::plan::Plan;
 use crate::job::dead_man_switch::DeadManSwitch;
-use crate::lock::messages::{LockEvent, Order, OwnLock};
-use crate::lock::postgres::thread::WorkerThread;
+use crate::job::monitor_name::WORKER_THREAD;
+use crate::lock::messages::{LockEvent, Order, OwnLock, Task};
+use crate::lock::postgres::channel::{self, Channel};
+use crate::lock::postgres::environment::RealEnvironment;
+use crate::lock::worker::Worker;
+use crate::{lock, sys};
 
 pub struct RealSystem<'a> {
     pub plan: &'a Plan,
     pub switch: &'a DeadManSwitch,
 }
 
+/// The monitor never joins the thread, because a query on a silent link does not return.
+pub struct WorkerThread {
+    channel: Channel<Order, LockEvent>,
+    has_ended: bool,
+}
+
 impl System for RealSystem<'_> {
     type Worker = WorkerThread;
 
-    fn start_acquiring(&mut self, after_loss: bool) -> io::Result<WorkerThread> {
-        WorkerThread::acquire(&self.plan.invocation, &self.plan.login, after_loss)
-    }
-
-    fn start_reclaiming(&mut self, orders: Vec<Order>, lost: OwnLock) -> io::Result<WorkerThread> {
-        WorkerThread::reclaim(&self.plan.invocation, &self.plan.login, orders, lost)
+    fn start(&mut self, task: Task, orders: Vec<Order>) -> io::Result<WorkerThread> {
+        let (channel, monitor) = channel::pair()?;
+        for order in orders {
+            channel.sender.send(order);
+        }
+        let (invocation, login) = (
+            Arc::clone(&self.plan.invocation),
+            Arc::clone(&self.plan.login),
+        );
+        sys::spawn_thread(WORKER_THREAD, move || {
+            sys::accept_ctrl_z(matches!(task, Task::Acquire { .. }));
+            let environment = RealEnvironment {
+                invocation: &invocation,
+                login: &login,
+                monitor,
+            };
+            lock::run(&Worker::new(&invocation, &environment), task);
+        })?;
+        Ok(WorkerThread {
+            channel,
+            has_ended: false,
+        })
     }
 
     fn keep_connections(&mut self, sockets: &[RawFd]) -> nix::Result<()> {
@@ -44,14 +72,23 @@ impl System for RealSystem<'_> {
 
 impl WorkerHandle for WorkerThread {
     fn send(&self, order: Order) {
-        WorkerThread::send(self, order);
+        self.channel.sender.send(order);
     }
 
     fn events(&mut self) -> Vec<LockEvent> {
-        WorkerThread::events(self)
+        let mut events = Vec::new();
+        loop {
+            match self.channel.receive() {
+                Ok(event) => events.push(event),
+                Err(error) => {
+                    self.has_ended = error == TryRecvError::Disconnected;
+                    return events;
+                }
+            }
+        }
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        WorkerThread::descriptor(self)
+        (!self.has_ended).then(|| self.channel.as_fd())
     }
 }
