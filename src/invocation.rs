@@ -6,7 +6,6 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::key::Key;
-use crate::list::identity::Keepalive;
 use crate::options::LockOptions;
 use crate::sessions::tag::run_tag;
 
@@ -15,7 +14,6 @@ pub struct Invocation {
     /// The database and every host that the settings name.
     pub location: String,
     pub application: String,
-    pub keepalive: Keepalive,
     /// The name of the command or the script, and the pid that `--list` shows.
     pub program: String,
     pub pid: u32,

@@ -14,6 +14,7 @@ use postgres::error::SqlState;
 use super::session::SessionSettings;
 use super::sql::{self, Held};
 use crate::connecting::{Answer, Connection, DbError, DbErrorKind, STANDBY, allow_rejection};
+use crate::text::{in_ascii, sql_literal};
 use crate::time::Moment;
 
 const IDENTITY: &str = "SELECT pg_catalog.pg_backend_pid() AS backend; \
@@ -63,6 +64,17 @@ pub struct ServerInfo {
     pub port: u16,
     /// When the server started, which tells it from any other.
     pub started: Option<String>,
+}
+
+impl ServerInfo {
+    /// A character that the database's encoding lacks would fail the statement.
+    pub fn literal(&self, text: &str) -> String {
+        if self.encoding == "UTF8" {
+            sql_literal(text)
+        } else {
+            sql_literal(&in_ascii(text))
+        }
+    }
 }
 
 impl Backend {

@@ -16,7 +16,6 @@ use crate::cli::{RunOptions, WorkOptions};
 use crate::connecting::Settings;
 use crate::invocation::{Invocation, Nesting, RunId};
 use crate::job::{NO_UNIX_SOCKET, missing};
-use crate::list::identity::Keepalive;
 use crate::options::LockOptions;
 use crate::outcome::Outcome;
 use crate::report::log::RunLog;
@@ -111,7 +110,6 @@ pub fn invocation(
     let run = RunId(random()?);
     let application = application(name.unwrap_or(program), pid, options.keys.first(), run);
     Ok(Invocation {
-        keepalive: Keepalive::new(options.message.as_deref(), &options.keys, &application),
         application,
         location: settings.location(),
         options,

@@ -1,7 +1,7 @@
 //! How a pglock appears in `pg_stat_activity`, and how `--list` reads that back.
 
 use crate::key::spec::KeySpec;
-use crate::text::{fit_host, in_ascii, sql_literal, without_password};
+use crate::text::{fit_host, without_password};
 
 /// The server keeps this much of an application name, and only printable ASCII.
 const MAX_NAME: usize = 63;
@@ -72,27 +72,9 @@ impl<'a> Identity<'a> {
     }
 }
 
-/// The statement of a heartbeat.
-pub struct Keepalive {
-    pub unicode: String,
-    /// With other characters spelled out, for a database whose encoding may lack them.
-    pub ascii: String,
-}
-
-impl Keepalive {
-    pub fn new(message: Option<&str>, keys: &[KeySpec], application: &str) -> Self {
-        Self {
-            unicode: keepalive(message, keys, application, &sql_literal),
-            ascii: keepalive(message, keys, application, &|text| {
-                sql_literal(&in_ascii(text))
-            }),
-        }
-    }
-}
-
-/// If `-m` hides a key's name that `application` lacks too, the name
+/// The statement of a heartbeat. If `-m` hides a key's name that `application` lacks too, the name
 /// is a second column, or the first beside a long message.
-fn keepalive(
+pub fn keepalive(
     message: Option<&str>,
     keys: &[KeySpec],
     application: &str,
@@ -117,7 +99,7 @@ fn keepalive(
     }
 }
 
-/// The message and the key's name in a [`Keepalive`], which the server may have cut short.
+/// The message and the key's name in a [`keepalive`], which the server may have cut short.
 pub fn parse_keepalive(query: &str) -> Option<(String, String)> {
     let (first, rest) = read_literal(query.strip_prefix("SELECT ")?)?;
     let after = |separator| Some(read_literal(rest.strip_prefix(separator)?)?.0);
@@ -151,6 +133,7 @@ pub fn names_in(message: &str) -> impl Iterator<Item = &str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::text::sql_literal;
 
     #[test]
     fn any_name_fits_and_any_message_and_key_read_back() {
@@ -169,7 +152,12 @@ mod tests {
             assert_eq!((identity.pid, identity.mark), (pid, "0a1b2c"));
             let with_address = format!("{name} - 127.0.0.1:5");
             assert_eq!(Identity::parse(&with_address).unwrap().mark, "0a1b2c");
-            let query = Keepalive::new(Some(&message), std::slice::from_ref(&key), &name).unicode;
+            let query = keepalive(
+                Some(&message),
+                std::slice::from_ref(&key),
+                &name,
+                &sql_literal,
+            );
             let (read, appended) = parse_keepalive(&query).unwrap();
             assert_eq!(read, message);
             assert_eq!(

@@ -1,8 +1,7 @@
 //! The pieces that the statements on the record have in common.
 
 use crate::backend::sql::join;
-use crate::backend::transaction::ServerInfo;
-use crate::text::{in_ascii, sql_literal};
+use crate::text::sql_literal;
 
 /// How many finished rows a key keeps. The view `expired_runs` has the same number.
 pub const KEPT: u32 = 1000;
@@ -26,13 +25,4 @@ pub fn literals(values: impl IntoIterator<Item = impl ToString>) -> String {
             .map(|value| sql_literal(&value.to_string())),
         ", ",
     )
-}
-
-/// Text as the record has it. A database that is not in UTF-8 may lack a character.
-pub fn encoded_literal(value: &str, server: &ServerInfo) -> String {
-    if server.encoding == "UTF8" {
-        sql_literal(value)
-    } else {
-        sql_literal(&in_ascii(value))
-    }
 }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use super::errors::explain;
-use super::fragments::{REMAINING_WAIT, SETTINGS, STARTED, encoded_literal, literals};
+use super::fragments::{REMAINING_WAIT, SETTINGS, STARTED, literals};
 use super::period::ID_PATTERN;
 use super::row::PastRun;
 use super::trust::{Record, require};
@@ -75,7 +75,7 @@ impl Record {
         timeout: Duration,
     ) -> Result<Vec<PastRun>, DbError> {
         self.check_trust()?;
-        let id = encoded_literal(id, &backend.server);
+        let id = backend.server.literal(id);
         let rows = format!("pglock.runs WHERE key = '{key}' AND once = {id} ORDER BY started DESC");
         let answer = backend.guarded(&format!("{SETTINGS}; {}", select(&rows, "NULL")), timeout)?;
         Ok(answer.rows_with("since").map(past_run).collect())

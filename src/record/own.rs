@@ -6,7 +6,7 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use super::fragments::{AGE, KEPT, REMAINING_WAIT, SETTINGS, encoded_literal, literals};
+use super::fragments::{AGE, KEPT, REMAINING_WAIT, SETTINGS, literals};
 use super::period::ID_PATTERN;
 use super::row::Ending;
 use super::trust::Record;
@@ -48,8 +48,7 @@ impl OwnRows {
     /// `keys` are all of the invocation's, in its order.
     pub fn new(invocation: &Invocation, keys: &[Key], held: &LockSet, server: &ServerInfo) -> Self {
         let options = &invocation.options;
-        let optional =
-            |value: Option<&str>| value.map_or("NULL".into(), |it| encoded_literal(it, server));
+        let optional = |value: Option<&str>| value.map_or("NULL".into(), |it| server.literal(it));
         let id = options.once.as_ref().map(|once| once.id.as_str());
         let row = |key: Key| {
             let index = keys.iter().position(|&it| it == key);
@@ -70,18 +69,12 @@ impl OwnRows {
                 options.lease.until_expiry().as_millis(),
                 optional(once),
                 optional(tag.as_deref()),
-                encoded_literal(&sys::host_name(), server),
+                server.literal(&sys::host_name()),
                 invocation.pid,
-                encoded_literal(&invocation.program, server),
+                server.literal(&invocation.program),
             )
         };
-        let has_id = |id: &str| {
-            format!(
-                "key = '{}' AND once = {}",
-                keys[0],
-                encoded_literal(id, server)
-            )
-        };
+        let has_id = |id: &str| format!("key = '{}' AND once = {}", keys[0], server.literal(id));
         Self {
             process: invocation.run,
             held: held.clone(),

@@ -15,7 +15,7 @@ use crate::job::signals::Origin;
 use crate::key::set::Sharing;
 use crate::key::spec::KeySpec;
 use crate::lease::Lease;
-use crate::list::identity::{self, Keepalive};
+use crate::list::identity;
 use crate::options::{self, JobOptions, LockOptions, Scheduled};
 use crate::supervisor::lock_handle::LockHandle;
 use crate::time::{Moment, WaitPolicy};
@@ -28,7 +28,6 @@ pub fn any_invocation(options: LockOptions, pid: usize) -> Invocation {
     let run = RunId((pid as u128) << 104);
     let application = identity::application("job", "host", pid as u32, None, &run.mark());
     Invocation {
-        keepalive: Keepalive::new(None, &options.keys, &application),
         options,
         location: String::new(),
         application,

@@ -10,6 +10,7 @@ use crate::backend::transaction::{Backend, Then, statement_timeout};
 use crate::connecting::DbError;
 use crate::key::Key;
 use crate::key::derived::{EVICT_CHANNEL, FIRST_TIMESTAMP, TICKET_STEP, TIMESTAMP_PERIOD};
+use crate::list::identity::keepalive;
 use crate::lock::evict;
 use crate::lock::messages::{LockEvent, OwnLock};
 use crate::lock::server::{HolderPoll, Holding};
@@ -92,12 +93,14 @@ impl Holding for RealServer<'_> {
             });
         }
         let backend = &mut self.backend;
-        // A character that the database's encoding lacks would fail the statement.
-        let message = if backend.server.encoding == "UTF8" {
-            &invocation.keepalive.unicode
-        } else {
-            &invocation.keepalive.ascii
-        };
+        let options = &invocation.options;
+        let literal = |text: &str| backend.server.literal(text);
+        let message = &keepalive(
+            options.message.as_deref(),
+            &options.keys,
+            &invocation.application,
+            &literal,
+        );
         // Pgpool-II may have a standby answer the bare message, which then proves nothing. A slow link
         // has no time for such a statement, so there the message is the start of a heartbeat.
         if 4 * backend.round_trip < invocation.options.lease.until_search() {
@@ -147,10 +150,8 @@ impl Holding for RealServer<'_> {
     }
 
     fn stop_holding(&mut self) {
-        if let Some(backend) = &mut self.backend {
-            backend.on_answer = None;
-            backend.prepare_to_close();
-        }
+        self.backend.on_answer = None;
+        self.backend.prepare_to_close();
     }
 }
 
