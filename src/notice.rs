@@ -124,6 +124,8 @@ pub enum Notice {
     WaitingForSteps(Vec<Step>),
     StepsLeft(Vec<Step>),
     Cleanup(CleanupNotice),
+    /// The same before the job, of the sessions that earlier runs have left.
+    EarlierCleanup(CleanupNotice),
     /// A plain run goes on with no row, for this reason.
     NotRecorded(String),
     EndNotRecorded(Option<String>),

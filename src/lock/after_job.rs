@@ -102,7 +102,7 @@ impl AfterJob {
             return Ok(false);
         }
         self.next_round = match server.end_job_sessions(sockets, key, clock)? {
-            CleanupProgress::Done { .. } => None,
+            CleanupProgress::Done | CleanupProgress::GaveUp => None,
             CleanupProgress::Waiting {
                 can_only_wait,
                 pause,

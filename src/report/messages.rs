@@ -6,6 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use super::Verbosity;
 use super::holders::{client, in_the_way};
 use super::subject::{JobKind, Subject};
+use crate::backend::sql::join;
 use crate::connecting::ConnectNotice;
 use crate::duration::brief;
 use crate::lease::Lease;
@@ -78,10 +79,8 @@ fn level(subject: &Subject, notice: &Notice) -> Verbosity {
         | Notice::SurvivesKill
         | Notice::WaitingForContainer
         | Notice::ContainerLeftRunning
-        | Notice::ContainerNotFollowed
-        | Notice::Cleanup(
-            CleanupNotice::Denied { .. } | CleanupNotice::Linger { .. } | CleanupNotice::Abandoned,
-        ) => Verbosity::Quiet,
+        | Notice::ContainerNotFollowed => Verbosity::Quiet,
+        Notice::Cleanup(it) | Notice::EarlierCleanup(it) if it.is_error() => Verbosity::Quiet,
         Notice::EndNotRecorded(_) if subject.once.is_some() => Verbosity::Quiet,
 
         Notice::Connecting(ConnectNotice::Connected { .. })
@@ -98,7 +97,7 @@ fn level(subject: &Subject, notice: &Notice) -> Verbosity {
             is_confirmed: true,
             is_stopping: true,
         }
-        | Notice::Cleanup(CleanupNotice::Ended { earlier: false, .. })
+        | Notice::Cleanup(CleanupNotice::Ended(_))
         | Notice::Released => Verbosity::Verbose,
         Notice::Busy { .. } | Notice::AlreadyDone(_) | Notice::AlreadyFailed(_)
             if !subject.busy_is_news =>
@@ -307,7 +306,8 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
              leaves, and a daemon that is started with setsid is not waited for",
             name_steps(steps)
         ),
-        Notice::Cleanup(notice) => cleanup(lease, notice),
+        Notice::Cleanup(notice) => cleanup(lease, notice, "the job", SECOND_SIGNAL),
+        Notice::EarlierCleanup(notice) => cleanup(lease, notice, "an earlier run", "a signal"),
         Notice::NotRecorded(why) => format!("running with no row in the record: {why}"),
         Notice::EndNotRecorded(Some(why)) => {
             format!("cannot record the end of this run of {lock}: {why}")
@@ -499,41 +499,20 @@ fn resumed(subject: &Subject, is_confirmed: bool, is_stopping: bool) -> String {
     }
 }
 
-fn cleanup(lease: &Lease, notice: &CleanupNotice) -> String {
-    let whose = |earlier: &bool| {
-        if *earlier {
-            "an earlier run"
-        } else {
-            "the job"
-        }
-    };
-    let list = |pids: &[i32]| {
-        pids.iter()
-            .map(i32::to_string)
-            .collect::<Vec<_>>()
-            .join(", ")
-    };
-    let way_out = |earlier: &bool| {
-        if *earlier { "a signal" } else { SECOND_SIGNAL }
-    };
+fn cleanup(lease: &Lease, notice: &CleanupNotice, whose: &str, way_out: &str) -> String {
+    let list = |pids: &[i32]| join(pids, ", ");
     match notice {
-        CleanupNotice::Ended { count, earlier } => {
+        CleanupNotice::Ended(count) => {
             let plural = if *count == 1 { "" } else { "s" };
-            format!(
-                "ended {count} session{plural} that {} left on the server",
-                whose(earlier)
-            )
+            format!("ended {count} session{plural} that {whose} left on the server")
         }
-        CleanupNotice::Denied { backends, earlier } => format!(
-            "this role may not end the sessions that {} left (backend {}); keeping the lock \
-             until they end, or until {}",
-            whose(earlier),
-            list(backends),
-            way_out(earlier)
+        CleanupNotice::Denied(backends) => format!(
+            "this role may not end the sessions that {whose} left (backend {}); keeping the lock \
+             until they end, or until {way_out}",
+            list(backends)
         ),
         CleanupNotice::Awaited {
             backends,
-            earlier,
             is_likely,
             tagged,
         } => {
@@ -548,19 +527,17 @@ fn cleanup(lease: &Lease, notice: &CleanupNotice) -> String {
                 "with --tag-sessions, pglock could cancel it"
             };
             format!(
-                "a statement that {} may have sent is still running (backend {}); keeping the \
-                 lock until it ends{limit}, or until {}; {advice}",
-                whose(earlier),
-                list(backends),
-                way_out(earlier)
+                "a statement that {whose} may have sent is still running (backend {}); keeping the \
+                 lock until it ends{limit}, or until {way_out}; {advice}",
+                list(backends)
             )
         }
-        CleanupNotice::LeftRunning { backends } => format!(
+        CleanupNotice::LeftRunning(backends) => format!(
             "the job seems to have left a statement running (backend {}); keeping the lock until it ends; \
              TERM or Ctrl-C cancels it where pglock may, and a repeat ends the wait",
             list(backends)
         ),
-        CleanupNotice::OfSteps { backends } => format!(
+        CleanupNotice::OfSteps(backends) => format!(
             "a process that the command has left is in a statement (backend {}); keeping the lock \
              until that ends, or until a signal",
             list(backends)
@@ -570,20 +547,16 @@ fn cleanup(lease: &Lease, notice: &CleanupNotice) -> String {
             .into(),
         CleanupNotice::ConnectionStillOpen => format!(
             "a server or a pooler has not closed the job's connection, so its statement may be \
-             running or queued; keeping the lock until then, for at most {}, or until {}",
-            brief(lease.ttl),
-            way_out(&false)
+             running or queued; keeping the lock until then, for at most {}, or until {way_out}",
+            brief(lease.ttl)
         ),
-        CleanupNotice::Linger { backends, earlier } => format!(
-            "the sessions that {} left (backend {}) were terminated and are still there; \
-             keeping the lock until they end, or until {}",
-            whose(earlier),
-            list(backends),
-            way_out(earlier)
+        CleanupNotice::Linger(backends) => format!(
+            "the sessions that {whose} left (backend {}) were terminated and are still there; \
+             keeping the lock until they end, or until {way_out}",
+            list(backends)
         ),
         CleanupNotice::OutOfReach => format!(
-            "cannot reach the server to end the job's SQL; trying until the lease ends, or until {}",
-            way_out(&false)
+            "cannot reach the server to end the job's SQL; trying until the lease ends, or until {way_out}"
         ),
         CleanupNotice::Unidentified { tagged: true } => "the job's SQL may still run: not all of \
             its connections were seen with its tag; a program that names itself must include \

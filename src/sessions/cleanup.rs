@@ -29,38 +29,24 @@ const LINGER_WARNING_AFTER: Duration = Duration::from_secs(3);
 /// exit. So a wait for it is told of later.
 const PATIENCE_AFTER_OWN_END: Duration = Duration::from_secs(2);
 
-/// What there is to tell the user. `earlier` says that the sessions are an earlier run's.
+/// What there is to tell the user. A list is of backends.
 #[derive(Clone, Debug)]
 pub enum CleanupNotice {
-    Ended {
-        count: usize,
-        earlier: bool,
-    },
-    Denied {
-        backends: Vec<i32>,
-        earlier: bool,
-    },
+    Ended(usize),
+    Denied(Vec<i32>),
     /// These statements may be the job's, and may be another client's.
     Awaited {
         backends: Vec<i32>,
-        earlier: bool,
         is_likely: bool,
         tagged: bool,
     },
     /// A job that succeeded seems to have left these statements.
-    LeftRunning {
-        backends: Vec<i32>,
-    },
+    LeftRunning(Vec<i32>),
     /// A process that a failed command has left is in these statements.
-    OfSteps {
-        backends: Vec<i32>,
-    },
+    OfSteps(Vec<i32>),
     ConnectionStillOpen,
     ConnectionNeverClosed,
-    Linger {
-        backends: Vec<i32>,
-        earlier: bool,
-    },
+    Linger(Vec<i32>),
     OutOfReach,
     Unidentified {
         tagged: bool,
@@ -68,9 +54,16 @@ pub enum CleanupNotice {
     Abandoned,
 }
 
+impl CleanupNotice {
+    pub fn is_error(&self) -> bool {
+        matches!(self, Self::Denied(_) | Self::Linger(_) | Self::Abandoned)
+    }
+}
+
 pub enum CleanupProgress {
-    /// With `has_given_up`, a statement that may be the job's was left running.
-    Done { has_given_up: bool },
+    Done,
+    /// A statement that may be the job's was left running.
+    GaveUp,
     /// Another round is due after `pause`. With `can_only_wait`, the user has been told of a
     /// session that we may not end.
     Waiting {
@@ -317,9 +310,7 @@ impl Cleanup {
         if self.end() == JobEnd::Stopped || has_found_one {
             notify(CleanupNotice::Abandoned);
         }
-        CleanupProgress::Done {
-            has_given_up: self.may_miss,
-        }
+        self.result()
     }
 
     fn give_up_weak_evidence(&mut self) {
@@ -332,19 +323,25 @@ impl Cleanup {
     }
 
     fn finish(&self, notify: &dyn Fn(CleanupNotice)) -> CleanupProgress {
-        let (count, earlier) = (self.targets.ended, self.job.is_none());
+        let count = self.targets.ended;
         if count > 0 {
-            notify(CleanupNotice::Ended { count, earlier });
+            notify(CleanupNotice::Ended(count));
         }
-        if self.may_miss && !earlier {
+        if self.may_miss && self.job.is_some() {
             notify(CleanupNotice::Unidentified {
                 tagged: !self.tags.is_empty(),
             });
         } else if self.has_left_connection {
             notify(CleanupNotice::ConnectionNeverClosed);
         }
-        CleanupProgress::Done {
-            has_given_up: self.may_miss,
+        self.result()
+    }
+
+    fn result(&self) -> CleanupProgress {
+        if self.may_miss {
+            CleanupProgress::GaveUp
+        } else {
+            CleanupProgress::Done
         }
     }
 
@@ -366,11 +363,10 @@ impl Cleanup {
     }
 
     fn tell(&mut self, notify: &dyn Fn(CleanupNotice)) {
-        let earlier = self.job.is_none();
         let backends = self.targets.backends(|it| it.stage == Stage::Denied);
         if backends.len() > self.told.denied {
             self.told.denied = backends.len();
-            notify(CleanupNotice::Denied { backends, earlier });
+            notify(CleanupNotice::Denied(backends));
         }
 
         let strongest = self.strongest_awaited();
@@ -381,18 +377,17 @@ impl Cleanup {
             self.told.waiting = true;
             let is_likely = |verdict| verdict > Verdict::Possible && verdict <= strongest;
             notify(if self.end() == JobEnd::Succeeded {
-                CleanupNotice::LeftRunning { backends }
+                CleanupNotice::LeftRunning(backends)
             } else if self
                 .targets
                 .all
                 .iter()
                 .all(|it| it.verdict == Verdict::OfStep)
             {
-                CleanupNotice::OfSteps { backends }
+                CleanupNotice::OfSteps(backends)
             } else {
                 CleanupNotice::Awaited {
                     backends,
-                    earlier,
                     is_likely: self.targets.all.iter().any(|it| is_likely(it.verdict)),
                     tagged: !self.tags.is_empty(),
                 }
@@ -417,7 +412,7 @@ impl Cleanup {
         });
         if !backends.is_empty() && !self.told.lingering {
             self.told.lingering = true;
-            notify(CleanupNotice::Linger { backends, earlier });
+            notify(CleanupNotice::Linger(backends));
         }
     }
 }

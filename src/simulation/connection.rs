@@ -341,9 +341,7 @@ impl Holding for ModelServer<'_> {
     ) -> Result<CleanupProgress, DbError> {
         let who = self.thread.who;
         self.ask(|world, _| world.contenders[who].job.has_sql = false)?;
-        Ok(CleanupProgress::Done {
-            has_given_up: false,
-        })
+        Ok(CleanupProgress::Done)
     }
 
     fn next_to_be_granted(&mut self, blocked: &[i32]) -> Result<Option<i32>, DbError> {

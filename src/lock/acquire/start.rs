@@ -235,10 +235,8 @@ impl Waiter<'_> {
                 .server
                 .end_earlier_sessions(win.record.as_ref(), &win.held.keys);
             match progress.map_err(|error| self.record_failed(attempt, error))? {
-                CleanupProgress::Done {
-                    has_given_up: false,
-                } => return Ok(()),
-                CleanupProgress::Done { has_given_up: true } => {
+                CleanupProgress::Done => return Ok(()),
+                CleanupProgress::GaveUp => {
                     let why = "a statement with the tag of an earlier run is still running; \
                                if it is that job's, cancel it with pg_cancel_backend";
                     return Err(self.refusal(DbErrorKind::Refused.rejection(why)).into());

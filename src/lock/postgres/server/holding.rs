@@ -14,6 +14,7 @@ use crate::list::identity::keepalive;
 use crate::lock::evict;
 use crate::lock::messages::{LockEvent, OwnLock};
 use crate::lock::server::{HolderPoll, Holding};
+use crate::notice::Notice;
 use crate::sessions::cleanup::{Cleanup, CleanupProgress};
 use crate::sessions::evidence::{JobSockets, ServerClock};
 use crate::sessions::repack;
@@ -135,7 +136,7 @@ impl Holding for RealServer<'_> {
             )
         });
         cleanup.update(sockets);
-        self.run_cleanup(cleanup)
+        self.run_cleanup(cleanup, Notice::Cleanup)
     }
 
     fn next_to_be_granted(&mut self, blocked: &[i32]) -> Result<Option<i32>, DbError> {

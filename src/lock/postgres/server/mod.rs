@@ -22,7 +22,7 @@ use crate::lock::messages::{LockEvent, Order};
 use crate::lock::server::Server;
 use crate::notice::Notice;
 use crate::record::trust::Record;
-use crate::sessions::cleanup::{Cleanup, CleanupProgress};
+use crate::sessions::cleanup::{Cleanup, CleanupNotice, CleanupProgress};
 use crate::time::Moment;
 
 pub struct RealServer<'a> {
@@ -89,12 +89,12 @@ impl<'a> RealServer<'a> {
         slot
     }
 
-    fn run_cleanup(&mut self, mut cleanup: Cleanup) -> Result<CleanupProgress, DbError> {
-        let notify = |notice| {
-            self.monitor
-                .sender
-                .send(LockEvent::Notice(Notice::Cleanup(notice)))
-        };
+    fn run_cleanup(
+        &mut self,
+        mut cleanup: Cleanup,
+        notice: fn(CleanupNotice) -> Notice,
+    ) -> Result<CleanupProgress, DbError> {
+        let notify = |it| self.monitor.sender.send(LockEvent::Notice(notice(it)));
         let progress = cleanup.round(&mut self.backend, &notify)?;
         if let CleanupProgress::Waiting { .. } = progress {
             self.cleanup = Some(cleanup);

@@ -8,6 +8,7 @@ use crate::connecting::DbError;
 use crate::key::Key;
 use crate::lock::evict;
 use crate::lock::server::{Check, Starting};
+use crate::notice::Notice;
 use crate::record::trust::Record;
 use crate::sessions::cleanup::{Cleanup, CleanupProgress};
 use crate::sessions::tag::lock_tag;
@@ -69,18 +70,14 @@ impl Starting for RealServer<'_> {
         keys: &[Key],
     ) -> Result<CleanupProgress, DbError> {
         if let Some(cleanup) = self.cleanup.take() {
-            return self.run_cleanup(cleanup);
+            return self.run_cleanup(cleanup, Notice::EarlierCleanup);
         }
         let tags = self.earlier_tags(record, keys)?;
         if tags.is_empty() {
-            return Ok(CleanupProgress::Done {
-                has_given_up: false,
-            });
+            return Ok(CleanupProgress::Done);
         }
-        self.run_cleanup(Cleanup::of_earlier_runs(
-            tags,
-            self.invocation.options.lease.ttl,
-        ))
+        let cleanup = Cleanup::of_earlier_runs(tags, self.invocation.options.lease.ttl);
+        self.run_cleanup(cleanup, Notice::EarlierCleanup)
     }
 
     fn fencing_token(&mut self) -> Result<i64, DbError> {
