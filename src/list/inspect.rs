@@ -60,16 +60,9 @@ pub fn on_keys(
     timeout: Duration,
 ) -> Result<Option<Vec<Entry>>, DbError> {
     let locks = backend.optional(&locks_query(&about(keys, whom)), timeout)?;
+    let timeout = timeout.min(Duration::from_millis(500));
     locks
-        .map(|locks| {
-            entries(
-                backend,
-                &locks,
-                keys,
-                false,
-                timeout.min(Duration::from_millis(500)),
-            )
-        })
+        .map(|locks| entries(backend, &locks, keys, false, timeout))
         .transpose()
 }
 
