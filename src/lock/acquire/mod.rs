@@ -13,7 +13,6 @@ mod predecessors;
 mod queue;
 mod retry;
 mod rows;
-mod server_queue;
 mod start;
 mod turn;
 mod waiter;

@@ -9,7 +9,6 @@ use super::attempt::{Attempt, Try};
 use super::error::AcquireError;
 use super::line::{POLL, STALL};
 use super::queue::Queue;
-use super::server_queue;
 use super::waiter::Waiter;
 use crate::backend::sql::AcquireMode;
 use crate::connecting::{DbError, Wake};
@@ -214,8 +213,27 @@ impl Waiter<'_> {
         if self.options().lease.survive.is_some() && !attempt.server.info().pooled {
             attempt.server.listen(&attempt.set.keys)?;
         }
-        let Some(held) = server_queue::block(self.worker, attempt)? else {
-            // The cancel may have left a failed transaction, or the first of several keys.
+        // Nothing can be read while the connection is blocked.
+        let progress = self.progress(attempt)?;
+        let (worker, wait) = (self.worker, self.options().wait);
+        let mut gives_up = || {
+            let is_cancelled = worker.is_cancelled();
+            if !is_cancelled && worker.is_asked_to_describe() {
+                worker.send(LockEvent::Waiting(progress.clone()));
+            }
+            is_cancelled
+        };
+        let slot = attempt
+            .server
+            .block(&attempt.set, wait.deadline(), &mut gives_up)?;
+        let Some(held) = attempt.note_result(slot) else {
+            self.check_cancelled()?;
+            // The server's statement timeout is the end of `-w`.
+            if wait.is_over(self.now() + POLL) {
+                return Err(attempt.busy(progress.blocker));
+            }
+            // A holder that is taking the key back has cancelled the wait. That may have left a failed
+            // transaction, or the first of several keys.
             self.retry.return_soon();
             return Ok(Waited::Reconnect);
         };
@@ -308,7 +326,8 @@ impl Waiter<'_> {
                 self.next_id_poll = self.now() + self.time_waited() / 4;
             }
             if self.worker.is_asked_to_describe() {
-                self.describe(attempt)?;
+                self.worker
+                    .send(LockEvent::Waiting(self.progress(attempt)?));
             }
             match attempt.server.idle(until.capped(options.wait.deadline()))? {
                 Wake::Interrupted => {}
@@ -317,27 +336,20 @@ impl Waiter<'_> {
         }
     }
 
-    fn describe(&mut self, attempt: &mut Attempt<'_>) -> Result<(), DbError> {
+    fn progress(&mut self, attempt: &mut Attempt<'_>) -> Result<Progress, DbError> {
         let position = attempt.queue.as_ref().map(|queue| queue.line.position());
-        let progress = match &self.description {
-            Some((last, made_at))
-                if last.position == position
-                    && self.now().since(*made_at) < DESCRIPTION_LIFETIME =>
-            {
-                last.clone()
-            }
-            _ => {
-                let location = attempt.server.info().location.clone();
-                let progress = Progress {
-                    position,
-                    location,
-                    blocker: attempt.blocker()?,
-                };
-                self.description = Some((progress.clone(), self.now()));
-                progress
-            }
+        if let Some((last, made_at)) = &self.description
+            && last.position == position
+            && self.now().since(*made_at) < DESCRIPTION_LIFETIME
+        {
+            return Ok(last.clone());
+        }
+        let progress = Progress {
+            position,
+            location: attempt.server.info().location.clone(),
+            blocker: attempt.blocker()?,
         };
-        self.worker.send(LockEvent::Waiting(progress));
-        Ok(())
+        self.description = Some((progress.clone(), self.now()));
+        Ok(progress)
     }
 }
