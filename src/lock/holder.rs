@@ -38,9 +38,7 @@ impl<'a> Holder<'a> {
 
     pub fn grant(&self, outer_streams: Vec<Arc<UnixStream>>) -> Box<Grant> {
         Box::new(Grant {
-            location: self.server.info().location.clone(),
-            database: self.server.info().database.clone(),
-            server_port: self.server.info().port,
+            server: self.server.info().clone(),
             info: self.lock.info.clone(),
             own: Some(self.lock.clone()),
             outer_streams,

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
 
+use crate::backend::transaction::ServerInfo;
 use crate::key::set::LockSet;
 use crate::list::blocker::Blocker;
 use crate::nest::info::LockInfo;
@@ -130,10 +131,7 @@ pub struct Progress {
 /// A lock that is held, as the monitor needs to know it.
 #[derive(Clone)]
 pub struct Grant {
-    /// The database and the host, for messages.
-    pub location: String,
-    pub database: String,
-    pub server_port: u16,
+    pub server: ServerInfo,
     pub info: LockInfo,
     /// Absent when outer holders have everything.
     pub own: Option<OwnLock>,
@@ -163,34 +161,4 @@ pub struct OwnLock {
     pub clock: Arc<OnceLock<ServerClock>>,
     pub host_index: usize,
     pub taken_at: Moment,
-}
-
-/// The orders that have no answer yet. A worker that is started later gets them too, so that
-/// whichever has a connection carries them out.
-#[derive(Default)]
-pub struct StandingOrders(Vec<Order>);
-
-impl StandingOrders {
-    pub fn add(&mut self, order: &Order) {
-        match order {
-            Order::Describe | Order::ConnectionFailed | Order::Adopt => {}
-            Order::RecordEnd(_) => self.0 = vec![order.clone()],
-            Order::CancelIndexBuilds(_)
-            | Order::EndSessions(_)
-            | Order::EndCommandsSessions(_)
-            | Order::Release(_) => {
-                self.0.push(order.clone());
-            }
-        }
-    }
-
-    pub fn note_event(&mut self, event: &LockEvent) {
-        if let LockEvent::EndRecorded = event {
-            self.0.retain(|order| !matches!(order, Order::RecordEnd(_)));
-        }
-    }
-
-    pub fn all(&self) -> Vec<Order> {
-        self.0.clone()
-    }
 }

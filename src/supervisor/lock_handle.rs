@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 
-use crate::lock::messages::{Grant, LockEvent, Order, OwnLock, StandingOrders, Task};
+use crate::lock::messages::{Grant, LockEvent, Order, OwnLock, Task};
 
 /// What a [`LockHandle`] needs of the operating system. The simulation has its own.
 pub trait System {
@@ -31,7 +31,9 @@ pub trait WorkerHandle {
 
 pub struct LockHandle<S: System> {
     pub system: S,
-    standing_orders: StandingOrders,
+    /// The orders that have no answer yet. A worker that is started later gets them too, so that
+    /// whichever has a connection carries them out.
+    standing_orders: Vec<Order>,
     /// The server may still hold the lock for its connection, so that stays open until it is
     /// replaced.
     worker: Option<S::Worker>,
@@ -45,7 +47,7 @@ impl<S: System> LockHandle<S> {
     pub fn new(system: S) -> Self {
         Self {
             system,
-            standing_orders: StandingOrders::default(),
+            standing_orders: Vec::new(),
             worker: None,
             reclaimer: None,
             grant: None,
@@ -80,7 +82,7 @@ impl<S: System> LockHandle<S> {
                 reclaimer.send(order);
             }
         } else if let Some(lost) = self.grant.as_ref().and_then(|grant| grant.own.clone()) {
-            orders.extend(self.standing_orders.all());
+            orders.extend(self.standing_orders.clone());
             self.reclaimer = self
                 .system
                 .start(Task::Reclaim(Box::new(lost)), orders)
@@ -94,7 +96,11 @@ impl<S: System> LockHandle<S> {
 
     /// Both workers get it, since either may be the one with a connection.
     pub fn order(&mut self, order: Order) {
-        self.standing_orders.add(&order);
+        match order {
+            Order::Describe | Order::ConnectionFailed | Order::Adopt => {}
+            Order::RecordEnd(_) => self.standing_orders = vec![order.clone()],
+            _ => self.standing_orders.push(order.clone()),
+        }
         for worker in self.worker.iter().chain(&self.reclaimer) {
             worker.send(order.clone());
         }
@@ -133,7 +139,10 @@ impl<S: System> LockHandle<S> {
             events.extend(worker.events());
         }
         for event in &events {
-            self.standing_orders.note_event(event);
+            if let LockEvent::EndRecorded = event {
+                self.standing_orders
+                    .retain(|order| !matches!(order, Order::RecordEnd(_)));
+            }
             let Some(grant) = event.grant() else {
                 continue;
             };
@@ -162,7 +171,7 @@ impl<S: System> LockHandle<S> {
         self.system.drop_connections();
         let grant = self.grant.take();
         self.close(grant);
-        self.standing_orders = StandingOrders::default();
+        self.standing_orders.clear();
         (self.worker, self.reclaimer) = (None, None);
         self.outer_streams.clear();
         self.has_lost_outer_holder = false;

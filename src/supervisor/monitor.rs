@@ -294,10 +294,10 @@ impl<'a> Monitor<'a> {
 
     fn on_lock_event(&mut self, event: LockEvent) {
         if let Some(grant) = event.grant() {
-            self.report.subject.location = Some(grant.location.clone());
+            self.report.subject.location = Some(grant.server.location.clone());
             if let Some(entry) = &mut self.log_entry {
                 entry.key = Some(grant.info.keys[0].key);
-                entry.database = Some(grant.database.clone());
+                entry.database = Some(grant.server.database.clone());
             }
         }
         if let LockEvent::Reclaimed { .. } = event {
@@ -330,7 +330,7 @@ impl<'a> Monitor<'a> {
     /// It has to be found before the job can stop it.
     fn find_server(&mut self) {
         if let Some(grant) = self.lock.grant() {
-            self.ports = [self.plan.login.settings.ports(), vec![grant.server_port]].concat();
+            self.ports = [self.plan.login.settings.ports(), vec![grant.server.port]].concat();
             let found = OwnServer::find(grant.info.keys[0].backend);
             self.spared.server = found.or(self.spared.server.take());
         }
@@ -539,7 +539,7 @@ impl<'a> Monitor<'a> {
 
     fn spawn(&self, command: &CommandLine, info: &LockInfo) -> Result<Top, Failure> {
         let (invocation, argv) = (&self.plan.invocation, &command.argv);
-        let database = self.lock.grant().map_or("", |grant| &grant.database);
+        let database = self.lock.grant().map_or("", |grant| &grant.server.database);
         let tag = invocation.tag(info.keys[0].key, database);
         let mut variables = job_handle::variables(info, tag, invocation);
         if let Some(relay) = &self.notify_relay {

@@ -161,9 +161,7 @@ fn borrowed<'a>(waiter: &Waiter<'a>, mut attempt: Attempt<'a>) -> Result<Round<'
     waiter.worker.send(LockEvent::Won);
     let token = waiter.token(&mut attempt)?;
     let grant = Box::new(Grant {
-        location: attempt.server.info().location.clone(),
-        database: attempt.server.info().database.clone(),
-        server_port: attempt.server.info().port,
+        server: attempt.server.info().clone(),
         info: attempt.lock_info(&attempt.set, token),
         own: None,
         outer_streams: attempt.borrowed.streams,
