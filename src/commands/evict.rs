@@ -9,7 +9,7 @@ use crate::duration::brief;
 use crate::key::spec::KeySpec;
 use crate::list::entry::Entry;
 use crate::lock;
-use crate::lock::evict::{Eviction, Obstacle};
+use crate::lock::evict::Obstacle;
 use crate::outcome::code;
 use crate::record::others::mark_waited_out;
 use crate::record::row::Unfinished;
@@ -33,32 +33,29 @@ pub fn run(key: &KeySpec, wait: Option<Duration>, dialer: Dialer) -> Result<Exit
             mark_waited_out(&[run.run])
         ));
     };
-    let Eviction {
-        location,
-        evicted,
-        remaining,
-        unreached,
-        record_error,
-    } = dialer.ask(|dial| lock::evict::evict(dial, key.clone(), until, on_unreached))?;
-    if let Some(why) = record_error {
+    let (eviction, location) = dialer.ask_primary(Some(key), |backend, keys| {
+        let eviction = lock::evict::evict(backend, keys[0], until, on_unreached)?;
+        Ok((eviction, backend.location().to_owned()))
+    })?;
+    if let Some(why) = eviction.record_error {
         report::warn(format_args!(
             "cannot read the record, and so may miss a holder that is reconnecting: {why}"
         ));
     }
-    for holder in &evicted {
+    for holder in &eviction.evicted {
         report::warn(format_args!(
             "evicted {} from {key} in {location}",
             holders::client(holder)
         ));
     }
-    for (holder, obstacle) in &remaining {
+    for (holder, obstacle) in &eviction.remaining {
         report::error(format_args!(
             "{key} in {location} is held by {}, which {}",
             holders::client(holder),
             explain(holder, *obstacle)
         ));
     }
-    for run in &unreached {
+    for run in &eviction.unreached {
         report::error(format_args!(
             "a run of {key} in {location} has not reconnected ({}), and its job may run for up to {}; \
              stop it on its host, or try again with a longer -w",
@@ -66,8 +63,8 @@ pub fn run(key: &KeySpec, wait: Option<Duration>, dialer: Dialer) -> Result<Exit
             brief(run.lease)
         ));
     }
-    let is_free = remaining.is_empty() && unreached.is_empty();
-    if is_free && evicted.is_empty() {
+    let is_free = eviction.remaining.is_empty() && eviction.unreached.is_empty();
+    if is_free && eviction.evicted.is_empty() {
         report::warn(format_args!(
             "nobody holds {key} in {location}; see pglock --list --all"
         ));

@@ -9,15 +9,13 @@ use std::time::Duration;
 
 use crate::backend::session::CLEAR_NAME;
 use crate::backend::sql::{self, LOCKS, THIS_DATABASE, is_superuser};
-use crate::backend::startup;
 use crate::backend::transaction::{Backend, Then};
-use crate::connecting::{DbError, DbErrorKind, Dial};
+use crate::connecting::{DbError, DbErrorKind};
 use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::derived::EVICT_CHANNEL;
-use crate::key::spec::KeySpec;
 use crate::list::entry::{Entry, State};
-use crate::list::inspect::{self, LISTING_TIMEOUT, LISTING_TTL};
+use crate::list::inspect::{self, LISTING_TIMEOUT};
 use crate::record::row::{Unfinished, awaited_by};
 use crate::record::{errors, others};
 use crate::time::Moment;
@@ -74,7 +72,6 @@ pub fn is_rightful(
 
 /// What became of those who held the key.
 pub struct Eviction {
-    pub location: String,
     /// The pglocks that have let go.
     pub evicted: Vec<Entry>,
     pub remaining: Vec<(Entry, Obstacle)>,
@@ -95,8 +92,8 @@ pub enum Obstacle {
     Stopping,
 }
 
-struct Evictor {
-    backend: Backend,
+struct Evictor<'a> {
+    backend: &'a mut Backend,
     key: Key,
     /// The pglocks that have been asked, each with the marker that asks it.
     asked: Vec<(Entry, Key)>,
@@ -104,23 +101,23 @@ struct Evictor {
 
 /// Asks those who hold the key now, and waits for them until `until`.
 pub fn evict(
-    dial: Dial<'_>,
-    spec: KeySpec,
+    backend: &mut Backend,
+    key: Key,
     until: Moment,
     on_unreached: impl Fn(&Unfinished),
 ) -> Result<Eviction, DbError> {
-    let (backend, keys) = startup::connect_resolving(dial, LISTING_TTL, &[spec])?;
     let mut evictor = Evictor {
         backend,
-        key: keys[0],
+        key,
         asked: Vec::new(),
     };
     // These are read first, so that a run that starts meanwhile is not among them.
-    let (mut runs, record_error) = match evictor.unfinished_runs() {
-        Ok(runs) => (runs, None),
-        Err(error) if error.is_rejection => (Vec::new(), Some(errors::explain(&error))),
-        Err(error) => return Err(error),
-    };
+    let (mut runs, record_error) =
+        match others::unfinished_runs(evictor.backend, &[key], LISTING_TIMEOUT) {
+            Ok(runs) => (runs, None),
+            Err(error) if error.is_rejection => (Vec::new(), Some(errors::explain(&error))),
+            Err(error) => return Err(error),
+        };
     let first = evictor.holders()?;
     let began = Moment::now();
     evictor.ask(first.iter().filter(|holder| holder.identity().is_some()))?;
@@ -170,9 +167,7 @@ pub fn evict(
         }
     }
     runs.retain(|run| !is_held(run, &holders));
-    let Evictor {
-        mut backend, asked, ..
-    } = evictor;
+    let Evictor { backend, asked, .. } = evictor;
     let mut markers = Vec::new();
     // Transaction locks go with the commit.
     if !backend.has_transaction_locks() {
@@ -184,7 +179,6 @@ pub fn evict(
             && !runs.iter().any(|run| run.is_held_by(entry))
     };
     Ok(Eviction {
-        location: backend.location().to_owned(),
         evicted: asked
             .into_iter()
             .map(|(entry, _)| entry)
@@ -205,19 +199,15 @@ fn has_same_name(left: &Entry, right: &Entry) -> bool {
     left.activity.application == right.activity.application
 }
 
-impl Evictor {
+impl Evictor<'_> {
     fn holders(&mut self) -> Result<Vec<Entry>, DbError> {
-        let mut entries = inspect::required_on_keys(&mut self.backend, &[self.key])?;
+        let mut entries = inspect::required_on_keys(self.backend, &[self.key])?;
         entries.retain(|entry| entry.state <= State::Reclaiming);
         Ok(entries)
     }
 
-    fn unfinished_runs(&mut self) -> Result<Vec<Unfinished>, DbError> {
-        others::unfinished_runs(&mut self.backend, &[self.key], LISTING_TIMEOUT)
-    }
-
     fn drop_finished(&mut self, runs: &mut Vec<Unfinished>) -> Result<(), DbError> {
-        match self.unfinished_runs() {
+        match others::unfinished_runs(self.backend, &[self.key], LISTING_TIMEOUT) {
             // A missing row is written again under another number, with the same mark.
             Ok(now) => runs.retain(|run| now.iter().any(|it| it.run.mark() == run.run.mark())),
             Err(error) if error.is_rejection => {}
@@ -237,7 +227,7 @@ impl Evictor {
         if new.is_empty() {
             return Ok(());
         }
-        refuse_without_right(&mut self.backend, &new)?;
+        refuse_without_right(self.backend, &new)?;
         let mut markers = Vec::new();
         for holder in new {
             if !self.has_asked(holder) {
