@@ -68,6 +68,8 @@ pub struct TcpInfo {
 pub struct UnixSocket {
     /// Zero until the connection has been accepted, and once the other end has closed it.
     pub peer_inode: u64,
+    /// Whether it is connected, and waits for the server to accept it.
+    pub is_unaccepted: bool,
     pub name: Vec<u8>,
 }
 

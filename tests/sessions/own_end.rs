@@ -72,6 +72,26 @@ fn after_a_success_it_is_waited_for() {
 }
 
 #[test]
+fn it_is_found_although_the_server_was_slow_to_accept_its_connection() {
+    let server = Server::start();
+    let postmaster = server.ok("head -n 1 data/postmaster.pid");
+    let job = format!("gate before; psql -c \"{WORK}\" & gate job; kill $!; wait; exit 3");
+    let holder = server.start(&format!("pglock 1 sh -c '{job}'"));
+    server.await_file("before.in");
+    server.ok(&format!("kill -STOP {postmaster}"));
+    server.open("before");
+    server.await_file("job.in");
+    throughout(seconds(3), "the wait to be accepted", || {
+        holder.stderr().is_empty()
+    });
+    server.ok(&format!("kill -CONT {postmaster}"));
+    server.await_sql(&format!("{WORKING} AND now() > query_start + '1.2s'"), 1);
+    server.open("job");
+    holder.finish().exits(3);
+    assert_eq!(server.sql(WORKING), "0");
+}
+
+#[test]
 #[ignore = "needs HAProxy"]
 fn behind_a_proxy_it_is_cancelled_after_timeouts_status_and_otherwise_waited_for() {
     in_parallel([Pooler::haproxy, Pooler::remote_haproxy], |start| {

@@ -52,6 +52,8 @@ pub struct Reader {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum OtherSocket {
     Irrelevant,
+    /// A busy server may take long to accept it, and until then its peer is unknown.
+    Unaccepted,
     /// It may be about to connect, and is looked up a second time.
     Unconnected,
     /// It is most likely of another kind, and is looked up again only before a signal.
@@ -89,7 +91,7 @@ impl Reader {
         let is_new = |inode: &u64| match self.others.get(inode) {
             None => !sockets.by_inode.contains_key(inode),
             Some(OtherSocket::Irrelevant) => false,
-            Some(OtherSocket::Unconnected) => true,
+            Some(OtherSocket::Unaccepted | OtherSocket::Unconnected) => true,
             Some(OtherSocket::StillUnconnected | OtherSocket::Unreadable) => before_signal,
         };
         let new: Vec<(u64, Pid)> = open
@@ -248,6 +250,7 @@ fn unix_connection(
             is_database: true,
             ..JobSocket::default()
         }),
+        _ if socket.is_unaccepted => Err(OtherSocket::Unaccepted),
         _ if socket.peer_inode == 0 => Err(OtherSocket::Unconnected),
         _ => Err(OtherSocket::Irrelevant),
     }

@@ -165,6 +165,7 @@ pub fn unix_sockets() -> Option<HashMap<u64, UnixSocket>> {
     const SHOW_NAME_AND_PEER: u32 = 0x1 | 0x4;
     const NAME: u16 = 0;
     const PEER: u16 = 2;
+    const SHUTDOWN: u16 = 6;
     // struct unix_diag_req, with any state, any inode and no cookie.
     let request = [
         &[libc::AF_UNIX as u8, 0, 0, 0][..],
@@ -186,17 +187,14 @@ pub fn unix_sockets() -> Option<HashMap<u64, UnixSocket>> {
                 // The list ends with an error number.
                 return (u32_at(message, layout::NLMSGERR_ERROR)? == 0).then_some(sockets);
             }
-            let mut found = UnixSocket {
-                peer_inode: 0,
-                name: Vec::new(),
+            let rest = message.get(layout::UNIX_DIAG_MSG_SIZE..)?;
+            let attribute = |wanted| attributes(rest).find(|it| it.0 == wanted).map(|it| it.1);
+            let peer_inode = attribute(PEER).and_then(|value| u32_at(value, 0));
+            let found = UnixSocket {
+                peer_inode: peer_inode.unwrap_or(0).into(),
+                is_unaccepted: peer_inode == Some(0) && attribute(SHUTDOWN) == Some(&[0]),
+                name: attribute(NAME).unwrap_or_default().to_vec(),
             };
-            for (kind, value) in attributes(message.get(layout::UNIX_DIAG_MSG_SIZE..)?) {
-                match kind {
-                    NAME => found.name = value.to_vec(),
-                    PEER => found.peer_inode = u32_at(value, 0)?.into(),
-                    _ => {}
-                }
-            }
             sockets.insert(u32_at(message, layout::UNIX_DIAG_MSG_INODE)?.into(), found);
             messages = messages
                 .get((size as usize).next_multiple_of(4)..)
