@@ -18,6 +18,7 @@ use nix::unistd::Pid;
 use super::command_line::{DockerCommand, docker_command, may_attach_input};
 use super::monitor_name::is_holding_monitor;
 use super::programs::Program;
+use super::tree;
 use crate::sys::{self, Process};
 use crate::time::Moment;
 
@@ -46,6 +47,8 @@ struct DockerClient {
     has_had_signal: bool,
     /// Whether it belongs to a nested pglock, which passes our signal on to it.
     is_nested: bool,
+    /// Those in the job, its parent first.
+    ancestors: Vec<Pid>,
 }
 
 pub fn client_command(pid: Pid) -> Option<DockerCommand> {
@@ -55,9 +58,10 @@ pub fn client_command(pid: Pid) -> Option<DockerCommand> {
     docker_command(&sys::arguments(pid)?)
 }
 
-fn is_below_pglock(process: Process, job: &[Process]) -> bool {
-    let parent = job.iter().find(|it| it.pid == process.parent);
-    parent.is_some_and(|&it| is_holding_monitor(it.pid) || is_below_pglock(it, job))
+/// Whether it runs one command, and ends with it. The outer process of `docker compose` is such.
+fn is_wrapper(pid: Pid) -> bool {
+    matches!(Program::of(pid), Program::MirrorsStops | Program::Timeout)
+        || client_command(pid) == Some(DockerCommand::RunsPlugin)
 }
 
 impl Containers {
@@ -67,6 +71,9 @@ impl Containers {
             if self.command_of(process.pid).is_none()
                 && let Some(command) = client_command(process.pid)
             {
+                let ancestors = tree::ancestry(process.pid).skip(1).map(|it| it.pid);
+                let is_in_job = |pid: &Pid| job.iter().any(|it| it.pid == *pid);
+                let ancestors: Vec<Pid> = ancestors.take_while(is_in_job).collect();
                 self.clients.push(DockerClient {
                     process,
                     command,
@@ -74,7 +81,8 @@ impl Containers {
                     is_followed: false,
                     is_exposed: false,
                     has_had_signal: false,
-                    is_nested: is_below_pglock(process, job),
+                    is_nested: ancestors.iter().any(|&it| is_holding_monitor(it)),
+                    ancestors,
                 });
             }
         }
@@ -87,6 +95,21 @@ impl Containers {
     pub fn command_of(&self, pid: Pid) -> Option<DockerCommand> {
         let client = self.clients.iter().find(|it| it.process.pid == pid);
         client.map(|it| it.command)
+    }
+
+    /// The client that `command` runs through wrappers alone, if we may signal it.
+    pub fn wrapped_by(&self, command: Pid) -> Option<Pid> {
+        let mut clients = self.clients.iter().filter(|it| {
+            it.ancestors.contains(&command) && it.ancestors.iter().all(|&it| is_wrapper(it))
+        });
+        let client = clients.find(|it| !is_wrapper(it.process.pid))?.process.pid;
+        kill(client, None).is_ok().then_some(client)
+    }
+
+    /// Whether it would repeat a signal that a client has had, and cut its container's clean-up short.
+    pub fn would_repeat_signal(&self, pid: Pid) -> bool {
+        let mut signalled = self.clients.iter().filter(|it| it.has_had_signal);
+        signalled.any(|it| it.ancestors.contains(&pid)) && is_wrapper(pid)
     }
 
     /// Call it when any other process of the job gets a signal.
@@ -120,9 +143,10 @@ impl Containers {
         proxies
     }
 
-    pub fn note_signal(&mut self, pid: Pid) {
+    pub fn signal(&mut self, pid: Pid, signal: i32, stop_signal: i32) {
+        sys::kill(pid, signal);
         for client in &mut self.clients {
-            client.has_had_signal |= client.process.pid == pid;
+            client.has_had_signal |= client.process.pid == pid && signal == stop_signal;
         }
     }
 

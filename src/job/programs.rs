@@ -22,8 +22,10 @@ pub enum Program {
     OtherClient,
     /// It may be all that shows that a container runs.
     Docker,
-    /// It stops itself when its child is stopped.
+    /// It runs one command and passes signals on to it. It stops itself when that is stopped.
     MirrorsStops,
+    /// It does the first two of those, and also signals its whole process group.
+    Timeout,
     Shell,
     Other,
 }
@@ -39,6 +41,7 @@ impl Program {
             _ if name == "psql" || name.starts_with("pg_") => Self::OtherClient,
             "docker" | "docker-compose" => Self::Docker,
             "runuser" | "script" | "su" | "sudo" => Self::MirrorsStops,
+            "timeout" => Self::Timeout,
             "ash" | "bash" | "csh" | "dash" | "elvish" | "fish" | "ksh" | "ksh93" | "mksh"
             | "nu" | "pwsh" | "sh" | "tcsh" | "xonsh" | "zsh" => Self::Shell,
             _ => Self::Other,

@@ -4,7 +4,7 @@ use std::env;
 use std::sync::Arc;
 use std::time::Duration;
 
-use libc::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
+use libc::{SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM};
 
 use super::machine::{Event, Keep, READ_BEFORE_SIGNAL};
 use super::plan::Plan;
@@ -185,15 +185,17 @@ impl JobHandle {
         self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(deadline));
         self.containers.search(&self.processes.list(deadline));
         let repack = self.sockets_of_repack(&[Process::find(command)]);
-        let client = self.containers.command_of(command);
-        if client.is_none() {
-            self.containers.expose();
-        }
-        if client != Some(DockerCommand::OnlyAttaches) {
-            self.forward(signal);
-        }
-        if signal == self.stop_signal {
-            self.containers.note_signal(command);
+        // A wrapper would pass the signal on twice, or end the client before the container has it.
+        let wrapped = self.containers.wrapped_by(command);
+        let wrapped = wrapped.filter(|_| [SIGINT, SIGTERM].contains(&signal));
+        let recipient = wrapped.unwrap_or(command);
+        match self.containers.command_of(recipient) {
+            None => {
+                self.containers.expose();
+                self.forward(signal);
+            }
+            Some(DockerCommand::OnlyAttaches) => {}
+            Some(_) => self.containers.signal(recipient, signal, self.stop_signal),
         }
         self.forward(SIGCONT);
         repack
@@ -219,11 +221,13 @@ impl JobHandle {
         self.containers.signal_proxies(self.stop_signal);
         let mut frozen = self.processes.known().unwrap_or_default().to_vec();
         frozen.retain(|process| process.is_running());
-        let is_client = |pid| self.containers.command_of(pid).is_some();
+        let containers = &self.containers;
+        let is_left =
+            |pid| containers.command_of(pid).is_some() || containers.would_repeat_signal(pid);
         let signal_for =
-            |pid| (!is_client(pid)).then(|| Program::of(pid).stop_signal(self.stop_signal));
+            |pid| (!is_left(pid)).then(|| Program::of(pid).stop_signal(self.stop_signal));
         self.processes.signal(&frozen, self.stop_signal, signal_for);
-        if frozen.iter().any(|it| !is_client(it.pid)) {
+        if frozen.iter().any(|it| !is_left(it.pid)) {
             self.containers.expose();
         }
         self.sockets_of_repack(&frozen)

@@ -135,6 +135,40 @@ fn compose_gets_the_signal_once_before_its_reader_and_its_wrapper_get_theirs() {
 }
 
 #[test]
+fn a_wrapper_adds_no_second_signal() {
+    let lines = [
+        "1 timeout 100 docker run A",
+        "1 -c 'timeout 100 docker run A; echo >next'",
+        "--signal TERM 1 timeout 100 docker run A",
+        "--signal TERM 1 timeout 100 sh -c 'docker run A; echo >next'",
+    ];
+    in_parallel(lines, |line| {
+        let server = with_daemon();
+        let holder = server.start(&format!("pglock --kill-after 1 {line}"));
+        server.await_file("A.in");
+        holder.signal(SIGTERM);
+        keeps_the_lock(&server, &holder, 1);
+        assert_eq!(server.read("A.signals"), "TERM\n", "{line}");
+    });
+}
+
+#[test]
+fn the_plugin_of_docker_compose_gets_the_signal_in_place_of_its_outer_process() {
+    let jobs = ["docker compose", "timeout 100 docker compose"];
+    in_parallel(jobs, |job| {
+        for (command, signals) in [("run", "TERM\n"), ("exec", "")] {
+            let server = with_daemon();
+            let holder = server.start(&format!("pglock --kill-after .3 1 {job} {command} A"));
+            server.await_file("A.in");
+            holder.signal(SIGTERM);
+            keeps_the_lock(&server, &holder, 1);
+            assert_is_whole(&holder.finish().exits(0).stdout);
+            assert_eq!(server.read("A.signals"), signals, "{job} {command}");
+        }
+    });
+}
+
+#[test]
 fn a_client_gets_no_kill_as_its_stop_signal() {
     let server = with_daemon();
     let holder = server.start("pglock --kill-after .3 --signal KILL 1 docker run A");
