@@ -10,7 +10,7 @@ use super::status::Fatal;
 use crate::backend::startup;
 use crate::backend::transaction::Backend;
 use crate::cli::ConnectionOptions;
-use crate::connecting::{DbError, Dial, PasswordCommand, Settings};
+use crate::connecting::{DbError, DbErrorKind, Dial, PasswordCommand, Settings};
 use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::spec::KeySpec;
@@ -25,6 +25,8 @@ const PASSWORD_COMMAND_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Dialer {
     pub connection: ConnectionOptions,
     pub single_threaded: SingleThreaded,
+    /// Whether a standby will do, once the time to wait for a primary is over.
+    pub accepts_standby: bool,
 }
 
 impl Dialer {
@@ -80,10 +82,18 @@ impl Dialer {
     ) -> Result<T, Fatal> {
         self.single_threaded.allow_threads();
         let until = Moment::after(self.connection.connect_wait.unwrap_or_default());
+        let mut dial = Dial::new(settings, application, &messages::show_connecting);
         loop {
-            match question(Dial::new(settings, application, &messages::show_connecting)) {
+            match question(dial) {
                 Err(error) if error.kind.is_transient() && !until.has_passed() => {
                     std::thread::sleep(until.remaining().min(Duration::from_millis(250)));
+                }
+                Err(DbError {
+                    kind: DbErrorKind::Unreachable,
+                    standby: Some(host),
+                    ..
+                }) if self.accepts_standby && !dial.accepts_standby => {
+                    (dial.only_host, dial.accepts_standby) = (Some(host), true);
                 }
                 result => return Ok(result?),
             }

@@ -59,6 +59,7 @@ fn dispatch(config: Config, single_threaded: SingleThreaded) -> Result<ExitStatu
     let dialer = Dialer {
         connection,
         single_threaded,
+        accepts_standby: matches!(mode, Mode::History { .. } | Mode::Status { .. }),
     };
 
     match mode {

@@ -73,7 +73,7 @@ impl<'a> Dial<'a> {
         mut start: impl FnMut(Connection, Option<Moment>) -> Result<T, DbError>,
     ) -> Result<T, DbError> {
         let settings = self.settings;
-        let mut complaints = Vec::new();
+        let (mut complaints, mut standby) = (Vec::new(), None);
         let mut last = DbErrorKind::Unreachable.because("");
         'hosts: for (index, host) in settings.hosts.iter().enumerate() {
             if self.only_host.is_some_and(|only| only != index) {
@@ -98,6 +98,7 @@ impl<'a> Dial<'a> {
                     Ok(started) => return Ok(started),
                     Err(error) => {
                         complaints.push(format!("{host}: {error}"));
+                        standby = standby.or(error.text.contains(STANDBY).then_some(index));
                         last = error;
                     }
                 }
@@ -107,6 +108,7 @@ impl<'a> Dial<'a> {
             }
         }
         complaints.dedup();
+        last.standby = standby;
         Err(last.reworded(if settings.may_have_spilled {
             format!("cannot use the database that the connection URI names; {SPILL_ADVICE}")
         } else {

@@ -26,6 +26,8 @@ pub struct DbError {
     pub is_rejection: bool,
     /// A write was reported as failed, and may have been committed all the same.
     pub may_have_committed: bool,
+    /// The place in the list of hosts of a standby that was passed over.
+    pub standby: Option<usize>,
 }
 
 /// Decides whether the next host is tried, and whether trying again later makes sense.
@@ -49,6 +51,7 @@ impl DbErrorKind {
             code: None,
             is_rejection: false,
             may_have_committed: false,
+            standby: None,
         }
     }
 
@@ -132,11 +135,9 @@ impl From<postgres::Error> for DbError {
             _ => DbErrorKind::Declined,
         };
         Self {
-            kind,
-            text: reply.message().to_owned(),
             code: Some(reply.code().clone()),
             is_rejection: reply.parsed_severity() == Some(Severity::Error),
-            may_have_committed: false,
+            ..kind.because(reply.message())
         }
     }
 }

@@ -10,7 +10,7 @@ use super::row::PastRun;
 use super::trust::{Record, require};
 use crate::backend::startup;
 use crate::backend::transaction::{Backend, KEEP, Then};
-use crate::connecting::{ConnectNotice, DbError, Dial, Row, STANDBY};
+use crate::connecting::{ConnectNotice, DbError, Dial, Row};
 use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::spec::KeySpec;
@@ -162,14 +162,7 @@ pub fn read(
     selection: Selection,
     on_run: &mut dyn FnMut(PastRun),
 ) -> Result<String, DbError> {
-    let connect = |dial| startup::connect_resolving(dial, LISTING_TTL, only.as_slice());
-    let (mut backend, keys) = match connect(dial) {
-        Err(error) if error.text.contains(STANDBY) => connect(Dial {
-            accepts_standby: true,
-            ..dial
-        }),
-        result => result,
-    }?;
+    let (mut backend, keys) = startup::connect_resolving(dial, LISTING_TTL, only.as_slice())?;
     if backend.server.is_standby {
         (dial.notify)(ConnectNotice::ReadingStandby {
             location: backend.location().to_owned(),

@@ -244,3 +244,30 @@ fn a_standby_is_read_only_for_want_of_a_primary_and_guesses_nothing() {
         .exits(0)
         .never_says("standby");
 }
+
+#[test]
+fn a_standby_hides_no_primary_that_refuses_or_is_being_waited_for() {
+    let primary = Server::with_record();
+    primary.sql("CREATE ROLE monitor LOGIN IN ROLE pg_monitor");
+    primary.ok("pglock 1 true");
+    let standby = primary.standby();
+    let both = standby.host_list(&primary);
+    let rules = primary.read("data/pg_hba.conf");
+    primary.write(
+        "data/pg_hba.conf",
+        &format!("host all monitor all reject\n{rules}"),
+    );
+    primary.control("restart");
+    both.run("pglock -U monitor -d postgres --status 1")
+        .exits(69)
+        .says("pg_hba.conf rejects");
+
+    primary.control("stop");
+    both.run("pglock --connect-wait .5 --status 1")
+        .exits(0)
+        .says("is a standby");
+    let mut patient = both.start("pglock --connect-wait 1m --status 1");
+    throughout(seconds(1), "the wait", || patient.is_running());
+    primary.control("start");
+    patient.finish().exits(0).never_says("standby");
+}
