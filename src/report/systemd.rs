@@ -82,6 +82,7 @@ impl Systemd {
         let key = &subject.key;
         self.set_status(match notice {
             Notice::Retrying(why) => format!("waiting for {key}: {why}"),
+            Notice::AwaitingRun(_) => format!("waiting for this period's run of {key}"),
             Notice::FewConnectionsLeft => format!("waiting for {key}: few connections are left"),
             Notice::Delaying(time, _) => format!("locked {key}; starting after {}", brief(*time)),
             _ => return,

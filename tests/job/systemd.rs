@@ -111,6 +111,18 @@ fn a_follower_is_ready_and_feeds_the_watchdog_only_while_no_command_runs() {
 }
 
 #[test]
+fn a_wait_for_the_periods_run_extends_the_start() {
+    let server = Server::with_record();
+    let (manager, service) = Manager::start(&server);
+    let _running = server.hold("--once-per 1month 1", "job");
+    let waiter = service.start("pglock --once-per 1month --retry 1 false");
+    let heard = manager.hear("STATUS=waiting for this period's run of 1\n");
+    assert!(heard.contains("EXTEND_TIMEOUT_USEC"), "{heard}");
+    server.open("job");
+    waiter.finish().exits(0).is_silent();
+}
+
+#[test]
 fn a_plain_waiter_extends_its_start_and_is_never_ready() {
     let server = Server::start();
     let name = server.dir.display().to_string();
