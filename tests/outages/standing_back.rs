@@ -126,6 +126,12 @@ fn every_clean_end_is_handed_over_also_to_the_servers_queue() {
                 for round in 0..12 {
                     server.await_file(&format!("{round}.in"));
                     let next = server.queue(&line(round + 1));
+                    // It listens only after it has drawn its ticket.
+                    let has_gone_on = format!(
+                        "SELECT query !~ 'AS line' FROM pg_stat_activity WHERE application_name ~ ':{}( |$)'",
+                        next.pid()
+                    );
+                    server.await_sql(&has_gone_on, "t");
                     server.open(&round.to_string());
                     let output = std::mem::replace(&mut holder, next).finish().exits(0);
                     assert_eq!(

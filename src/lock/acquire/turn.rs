@@ -186,7 +186,9 @@ impl Waiter<'_> {
             }
             self.read_notifications(attempt)?;
             if attempt.queue.as_ref().is_some_and(Queue::is_our_turn) {
-                if let Some(held) = attempt.take(AcquireMode::Try)? {
+                // A transaction gets no notifications, so the release has to be heard before one begins.
+                let may_try = !self.options().xact || attempt.server.is_available(&attempt.set)?;
+                if may_try && let Some(held) = attempt.take(AcquireMode::Try)? {
                     return Ok(Some(Waited::Won(held)));
                 }
                 self.predecessors.on_refused();
