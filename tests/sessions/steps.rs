@@ -54,6 +54,19 @@ fn whatever_ends_the_wait_the_daemon_lives_and_the_status_stays() {
 }
 
 #[test]
+fn a_daemon_that_runs_pglock_now_and_then_does_not_lengthen_the_wait() {
+    let server = Server::start();
+    server.write(
+        "daemon",
+        "while [ -e alive ]; do sleep 1; pglock 1 true; done",
+    );
+    server
+        .run("pglock --ttl 4 1 -c 'sh daemon & exit 3'")
+        .exits(3)
+        .says(LETS_GO);
+}
+
+#[test]
 fn past_the_ttl_its_statement_is_waited_for_and_not_the_next() {
     in_parallel(
         [(false, false), (true, false), (true, true)],

@@ -81,6 +81,8 @@ pub(super) struct Run {
     pub(super) give_up_container_at: Option<Moment>,
     /// The kinds of notice that are given only once, and have been.
     pub(super) told: Vec<Discriminant<Notice>>,
+    /// The wait for steps counts from here, however often a nested pglock interrupts it.
+    pub(super) failed_at: Option<Moment>,
     pub(super) step_wait: Option<StepWait>,
     pub(super) nested_clients: bool,
     pub(super) unlock_requested: bool,

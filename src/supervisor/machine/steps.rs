@@ -26,7 +26,7 @@ impl Machine {
     pub(super) fn wait_for_steps(&mut self, now: Moment, status: ExitStatus) {
         self.job = JobState::AwaitingSteps { status };
         self.run.step_wait = Some(StepWait {
-            since: now,
+            since: *self.run.failed_at.get_or_insert(now),
             steps: None,
         });
         let end = JobEnd::of_status(shell_status(status));
