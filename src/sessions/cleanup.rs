@@ -222,7 +222,7 @@ impl Cleanup {
             sessions = Sessions::read(backend, self.clock, true)?;
             matches = matching::find(&sessions, self.job.as_ref(), &self.tags);
         }
-        self.targets.follow(&sessions);
+        self.targets.follow(&sessions, end == JobEnd::Stopped);
         // A pooler takes a moment to pass a statement on, and to close a dead client's connection.
         if self.search != Search::Settled || sessions.read_at < self.began + 2 * IN_FLIGHT {
             self.note_matches(&sessions, &matches);

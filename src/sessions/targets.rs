@@ -51,7 +51,7 @@ impl Target {
     }
 
     /// What is left of it, now that its session looks like this.
-    fn follow(mut self, now: &Session) -> Option<Self> {
+    fn follow(mut self, now: &Session, is_stopped: bool) -> Option<Self> {
         self.session.is_active = now.is_active;
         self.session.waits_for_advisory_lock = now.waits_for_advisory_lock;
         match self.verdict {
@@ -61,21 +61,21 @@ impl Target {
             _ if now.continues(&self.session) => Some(self),
             Verdict::Possible | Verdict::OfStep => None,
             // It may be the next statement of a batch, or another client's.
-            Verdict::Likely | Verdict::OwnStatement => Some(Self::new(now, Verdict::Possible)),
+            _ => is_stopped.then(|| Self::new(now, Verdict::Possible)),
         }
     }
 }
 
 impl Targets {
     /// Drops those that are over.
-    pub fn follow(&mut self, sessions: &Sessions) {
+    pub fn follow(&mut self, sessions: &Sessions, is_stopped: bool) {
         let by_pid: HashMap<i32, &Session> =
             sessions.all.iter().map(|it| (it.id.pid, it)).collect();
         for target in std::mem::take(&mut self.all) {
             if let Some(now) = by_pid.get(&target.session.id.pid)
                 && now.id == target.session.id
             {
-                self.all.extend(target.follow(now));
+                self.all.extend(target.follow(now, is_stopped));
             }
         }
     }

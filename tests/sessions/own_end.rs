@@ -139,6 +139,35 @@ fn behind_a_pooler_it_takes_timeouts_status_or_a_tag() {
 }
 
 #[test]
+#[ignore = "needs PgBouncer"]
+fn after_timeouts_status_the_backends_next_statement_is_not_waited_for() {
+    let server = Server::start();
+    let pooler = Pooler::over_socket(&server, 4);
+    server.sql("CREATE TABLE start (); CREATE TABLE finish ()");
+    let [start, finish] =
+        ["start", "finish"].map(|it| server.session(&format!("BEGIN; LOCK {it}")));
+    // The two begin their second statements together.
+    let psql = "psql -o /dev/null -c 'TABLE start' -c 'TABLE finish'";
+    server.write(
+        "job",
+        &format!("{psql} & gate job; kill $!; wait; exit 124"),
+    );
+    let holder = pooler.start(&format!("pglock --ttl 1h -p {} 1 sh job", server.port));
+    let _stranger = pooler.start(&format!("{psql} -c 'SELECT pg_sleep(600) AS bystander'"));
+    server.await_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", 2);
+    drop(start);
+    server.await_sql(
+        "SELECT count(*) FROM pg_stat_activity WHERE query = 'TABLE finish' AND now() > query_start + '1.2s'",
+        2,
+    );
+    server.open("job");
+    holder.await_stderr("keeping the lock until");
+    drop(finish);
+    holder.finish().exits(124);
+    server.await_sql(STANDING_BY, 1);
+}
+
+#[test]
 #[ignore = "needs HAProxy"]
 fn a_backend_that_is_slow_to_exit_costs_no_stranger_its_statement() {
     in_parallel([3, 124], |status| {
