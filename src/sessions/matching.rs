@@ -91,6 +91,14 @@ fn judge_tagged(
         let closed_by = it.closed_by.unwrap_or(job.ended_at);
         was_awaiting(it, session, false) || session.may_have_begun(it.last_open_at, closed_by)
     };
+    // A tag that a client has inherited must seldom cost a successful job any time.
+    let began_as_sent = |it: &JobSocket| {
+        let awaited = it.traffic.filter(|it| it.exchange != Exchange::Answered);
+        was_open(it)
+            && awaited.is_some_and(|it| {
+                session.may_have_begun(it.sent_at - TICK, it.sent_at + times::BEGIN_TIME)
+            })
+    };
     let sockets = || {
         job.sockets
             .iter()
@@ -103,10 +111,10 @@ fn judge_tagged(
         && (!may_be_inherited || sockets().any(is_on_own_socket))
     {
         Some(Verdict::OwnStatement)
-    } else if is_stopped || (job.end != JobEnd::Succeeded && sockets().any(may_have_sent)) {
-        Some(Verdict::Possible)
+    } else if job.end == JobEnd::Succeeded {
+        sockets().any(began_as_sent).then_some(Verdict::Possible)
     } else {
-        None
+        (is_stopped || sockets().any(may_have_sent)).then_some(Verdict::Possible)
     }
 }
 

@@ -135,6 +135,13 @@ fn behind_a_pooler_it_takes_timeouts_status_or_a_tag() {
         let holder = abandon_statement(&server, &pooler, &tagging, WORK, 3);
         holder.finish().exits(3).is_silent();
         assert_eq!(server.sql(WORKING), "0");
+
+        // The lock is pooled too, so the tag could be another client's.
+        pooler.ok("psql -c 'SELECT pg_sleep(.5)' & psql -c 'SELECT pg_sleep(.5)'; wait");
+        let holder = abandon_statement(&server, &pooler, "pglock --tag-sessions", WORK, 0);
+        holder.await_stderr("left a statement running");
+        server.cancel(WORKING);
+        holder.finish().exits(0);
     });
 }
 
