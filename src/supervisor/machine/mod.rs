@@ -57,11 +57,8 @@ impl Machine {
                 (self.run.has_container, self.run.proxies) = (any, proxies);
             }
             Event::LostTrackOfContainer => self.report(Notice::ContainerNotFollowed),
-            Event::Steps(steps) => {
-                if let Some(wait) = &mut self.run.step_wait {
-                    wait.steps = Some(steps);
-                }
-            }
+            Event::Steps(steps) if self.looks_for_steps() => self.run.steps = Some(steps),
+            Event::Steps(_) => {}
             Event::NestedClients(any) => self.run.nested_clients = any,
             Event::UnlockRequested => self.run.unlock_requested = true,
             Event::ScriptEnded => self.script_ended = true,

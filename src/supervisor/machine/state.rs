@@ -83,7 +83,8 @@ pub(super) struct Run {
     pub(super) told: Vec<Discriminant<Notice>>,
     /// The wait for steps counts from here, however often a nested pglock interrupts it.
     pub(super) failed_at: Option<Moment>,
-    pub(super) step_wait: Option<StepWait>,
+    /// `None` until the first look.
+    pub(super) steps: Option<Vec<Step>>,
     pub(super) nested_clients: bool,
     pub(super) unlock_requested: bool,
 }
@@ -154,12 +155,6 @@ pub(super) enum StopStep {
     Killing {
         since: Moment,
     },
-}
-
-pub(super) struct StepWait {
-    pub(super) since: Moment,
-    /// `None` until the first look.
-    pub(super) steps: Option<Vec<Step>>,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -7,7 +7,7 @@ use std::process::ExitStatus;
 use std::time::Duration;
 
 use super::events::Action;
-use super::state::{JobState, Machine, StepWait};
+use super::state::{JobState, Machine};
 use crate::notice::Notice;
 use crate::outcome::shell_status;
 use crate::sessions::evidence::JobEnd;
@@ -20,15 +20,16 @@ const PERIODS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(
 impl Machine {
     /// Whether the monitor has to send [`super::Event::Steps`].
     pub fn looks_for_steps(&self) -> bool {
-        self.run.step_wait.is_some() && !matches!(self.job, JobState::Gone)
+        self.run.failed_at.is_some()
+            && matches!(
+                self.job,
+                JobState::AwaitingSteps { .. } | JobState::EndingSessions(_)
+            )
     }
 
     pub(super) fn wait_for_steps(&mut self, now: Moment, status: ExitStatus) {
         self.job = JobState::AwaitingSteps { status };
-        self.run.step_wait = Some(StepWait {
-            since: *self.run.failed_at.get_or_insert(now),
-            steps: None,
-        });
+        self.run.failed_at.get_or_insert(now);
         let end = JobEnd::of_status(shell_status(status));
         self.actions.push(Action::EndCommandsSessions(end));
     }
@@ -36,17 +37,14 @@ impl Machine {
     pub(super) fn watch_steps(&mut self, now: Moment, status: ExitStatus) {
         // A step has started a pglock, which relies on our lock.
         if self.run.nested_clients {
-            self.run.step_wait = None;
+            self.run.steps = None;
             return self.wait_for_descendants(now, status);
         }
         let is_interrupted = self.is_interrupted(now);
-        let Some(wait) = &self.run.step_wait else {
+        let Some((failed_at, steps)) = self.run.failed_at.zip(self.run.steps.clone()) else {
             return;
         };
-        let Some(steps) = wait.steps.clone() else {
-            return;
-        };
-        let waited = now.since(wait.since);
+        let waited = now.since(failed_at);
         // Safeguard: the lock is kept for the steps of a failed command.
         if !steps.is_empty() && !is_interrupted && waited < self.policy.lock.lease.ttl {
             if waited >= TELL_AFTER {
@@ -63,18 +61,16 @@ impl Machine {
     }
 
     pub(super) fn warn_of_steps(&mut self) {
-        if let Some(steps) = self.run.step_wait.take().and_then(|wait| wait.steps)
-            && !steps.is_empty()
-        {
+        if let Some(steps) = self.run.steps.take().filter(|it| !it.is_empty()) {
             self.report(Notice::StepsLeft(steps));
         }
     }
 
     pub(super) fn steps_deadline(&self) -> Option<Moment> {
-        let (now, wait) = (self.last_tick_at, self.run.step_wait.as_ref()?);
-        if wait.steps.is_none() {
+        let now = self.last_tick_at;
+        if self.run.steps.is_none() {
             return Some(now);
         }
-        Some(now + (now.since(wait.since) / 4).clamp(PERIODS[0], PERIODS[1]))
+        Some(now + (now.since(self.run.failed_at?) / 4).clamp(PERIODS[0], PERIODS[1]))
     }
 }
