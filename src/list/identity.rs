@@ -10,6 +10,7 @@ const MAX_PROGRAM_BESIDE_LONG_HOST: usize = 20;
 const MAX_SHOWN_MESSAGE: usize = 256;
 const DEFAULT_MESSAGE: &str = "pglock holds ";
 
+#[derive(Clone, Copy)]
 pub struct Identity<'a> {
     pub program: &'a str,
     pub host: &'a str,

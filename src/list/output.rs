@@ -46,11 +46,8 @@ fn records(entries: &[Entry]) -> impl Iterator<Item = Fields<'_>> {
     groups
         .flat_map(|group| group.iter().zip(1..))
         .map(|(entry, position)| {
-            let (identity, is_held, activity) = (
-                entry.identity(),
-                entry.state == State::Held,
-                &entry.activity,
-            );
+            let (identity, activity) = (entry.identity(), &entry.activity);
+            let is_held = entry.state == State::Held;
             Fields {
                 key: entry.key.to_string(),
                 name: entry.name.as_deref(),
@@ -64,15 +61,11 @@ fn records(entries: &[Entry]) -> impl Iterator<Item = Fields<'_>> {
                 position: (!is_held).then_some(position),
                 slot: entry.slot,
                 pglock: identity.is_some(),
-                host: identity
-                    .as_ref()
-                    .map(|who| who.host)
-                    .or(activity.client.as_deref()),
+                host: identity.map(|who| who.host).or(activity.client.as_deref()),
                 program: identity
-                    .as_ref()
                     .map(|who| who.program)
                     .or(activity.application.as_deref()),
-                pid: identity.as_ref().map(|who| who.pid),
+                pid: identity.map(|who| who.pid),
                 user: activity.user.as_deref(),
                 backend_pid: entry.backend,
                 application_name: activity.application.as_deref(),
@@ -80,11 +73,7 @@ fn records(entries: &[Entry]) -> impl Iterator<Item = Fields<'_>> {
                 held_seconds: entry.held.map(|held| held.as_secs()),
                 waits_for: entry.waits_for.as_deref(),
                 message: entry.message(),
-                query: if identity.is_some() {
-                    None
-                } else {
-                    activity.query.as_deref()
-                },
+                query: activity.query.as_deref().filter(|_| identity.is_none()),
             }
         })
 }
