@@ -11,7 +11,8 @@ use super::transaction::Backend;
 use crate::connecting::DbError;
 use crate::text::sql_literal;
 
-const STATEMENT_TIMEOUT: Duration = Duration::from_secs(2);
+/// For each statement about other sessions.
+pub const STATEMENT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One backend, and no later one with its pid. The start is the server's own text, and is only ever
 /// compared for equality, since clocks step. The server hides it for another role.

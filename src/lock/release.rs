@@ -10,7 +10,7 @@ use crate::list::entry::{Entry, State};
 use crate::list::inspect::Whom;
 
 /// How long the server gets to tell who is next in line.
-const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(2);
+pub const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub fn release(holder: &mut Holder<'_>, order: Release) -> Result<(), DbError> {
     // Only an exclusive holder whose job has run knows that no job runs under the key any more.

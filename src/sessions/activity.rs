@@ -5,15 +5,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use super::evidence::{JobSocket, JobSockets, ServerClock, SocketAddress, TICK};
-use crate::backend::signal::BackendId;
+use crate::backend::signal::{BackendId, STATEMENT_TIMEOUT};
 use crate::backend::sql::{BACKEND_START, LOCKS, NOW, join};
 use crate::backend::transaction::{Backend, Then};
 use crate::connecting::{DbError, Row};
 use crate::list::identity::Identity;
 use crate::sys::{self, TcpState};
 use crate::time::Moment;
-
-const STATEMENT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A standby that `pg_basebackup -R` made carries the job's tag, and is no part of the job. The
 /// server hides the type of another role's backend, but shows that a standby's has no database.

@@ -13,6 +13,7 @@ use crate::key::derived::{EVICT_CHANNEL, FIRST_TIMESTAMP, TICKET_STEP, TIMESTAMP
 use crate::list::identity::keepalive;
 use crate::lock::evict;
 use crate::lock::messages::{LockEvent, OwnLock};
+use crate::lock::release::HAND_OVER_TIMEOUT;
 use crate::lock::server::{HolderPoll, Holding};
 use crate::notice::Notice;
 use crate::sessions::cleanup::{Cleanup, CleanupProgress};
@@ -22,7 +23,6 @@ use crate::sys;
 use crate::time::Moment;
 
 const SECOND: Duration = Duration::from_secs(1);
-const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(2);
 /// Within this, the age of a backend of our own tells as well as a timestamp when a lock was taken.
 const TIMESTAMP_PRECISION: Duration = Duration::from_millis(500);
 
