@@ -47,8 +47,10 @@ struct DockerClient {
     has_had_signal: bool,
     /// Whether it belongs to a nested pglock, which passes our signal on to it.
     is_nested: bool,
-    /// Those in the job, its parent first.
-    ancestors: Vec<Pid>,
+    /// The wrappers right above it that run nothing else.
+    wrappers: Vec<Pid>,
+    /// Every timeout(1) above it. Such a one reaches no process that we cannot.
+    timeouts: Vec<Pid>,
 }
 
 pub fn client_command(pid: Pid) -> Option<DockerCommand> {
@@ -58,10 +60,11 @@ pub fn client_command(pid: Pid) -> Option<DockerCommand> {
     docker_command(&sys::arguments(pid)?)
 }
 
-/// Whether it runs one command, and ends with it. The outer process of `docker compose` is such.
-fn is_wrapper(pid: Pid) -> bool {
-    matches!(Program::of(pid), Program::MirrorsStops | Program::Timeout)
-        || client_command(pid) == Some(DockerCommand::RunsPlugin)
+/// Whether it runs one command, and ends with it. A child that it had before an exec is a second.
+fn is_wrapper(pid: Pid, job: &[Process]) -> bool {
+    let has_name = matches!(Program::of(pid), Program::MirrorsStops | Program::Timeout)
+        || client_command(pid) == Some(DockerCommand::RunsPlugin);
+    has_name && job.iter().filter(|it| it.parent == pid).count() == 1
 }
 
 impl Containers {
@@ -71,9 +74,11 @@ impl Containers {
             if self.command_of(process.pid).is_none()
                 && let Some(command) = client_command(process.pid)
             {
-                let ancestors = tree::ancestry(process.pid).skip(1).map(|it| it.pid);
-                let is_in_job = |pid: &Pid| job.iter().any(|it| it.pid == *pid);
-                let ancestors: Vec<Pid> = ancestors.take_while(is_in_job).collect();
+                let ancestors = || {
+                    let pids = tree::ancestry(process.pid).skip(1).map(|it| it.pid);
+                    pids.take_while(|&pid| job.iter().any(|it| it.pid == pid))
+                };
+                let is_timeout = |&pid: &Pid| Program::of(pid) == Program::Timeout;
                 self.clients.push(DockerClient {
                     process,
                     command,
@@ -81,8 +86,9 @@ impl Containers {
                     is_followed: false,
                     is_exposed: false,
                     has_had_signal: false,
-                    is_nested: ancestors.iter().any(|&it| is_holding_monitor(it)),
-                    ancestors,
+                    is_nested: ancestors().any(is_holding_monitor),
+                    wrappers: ancestors().take_while(|&it| is_wrapper(it, job)).collect(),
+                    timeouts: ancestors().filter(is_timeout).collect(),
                 });
             }
         }
@@ -99,17 +105,20 @@ impl Containers {
 
     /// The client that `command` runs through wrappers alone, if we may signal it.
     pub fn wrapped_by(&self, command: Pid) -> Option<Pid> {
-        let mut clients = self.clients.iter().filter(|it| {
-            it.ancestors.contains(&command) && it.ancestors.iter().all(|&it| is_wrapper(it))
-        });
-        let client = clients.find(|it| !is_wrapper(it.process.pid))?.process.pid;
+        let is_it = |it: &&DockerClient| {
+            it.wrappers.contains(&command) && it.command != DockerCommand::RunsPlugin
+        };
+        let client = self.clients.iter().find(is_it)?.process.pid;
         kill(client, None).is_ok().then_some(client)
     }
 
     /// Whether it would repeat a signal that a client has had, and cut its container's clean-up short.
     pub fn would_repeat_signal(&self, pid: Pid) -> bool {
-        let mut signalled = self.clients.iter().filter(|it| it.has_had_signal);
-        signalled.any(|it| it.ancestors.contains(&pid)) && is_wrapper(pid)
+        let mut signalled = self
+            .clients
+            .iter()
+            .filter(|it| it.has_had_signal || it.is_nested);
+        signalled.any(|it| it.wrappers.contains(&pid) || it.timeouts.contains(&pid))
     }
 
     /// Call it when any other process of the job gets a signal.

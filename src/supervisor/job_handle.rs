@@ -187,7 +187,9 @@ impl JobHandle {
         let repack = self.sockets_of_repack(&[Process::find(command)]);
         // A wrapper would pass the signal on twice, or end the client before the container has it.
         let wrapped = self.containers.wrapped_by(command);
-        let wrapped = wrapped.filter(|_| [SIGINT, SIGTERM].contains(&signal));
+        // Any other signal ends `compose up` before it has stopped anything.
+        let is_up = |pid| self.containers.command_of(pid) == Some(DockerCommand::StopsContainers);
+        let wrapped = wrapped.filter(|&it| [SIGINT, SIGTERM].contains(&signal) || !is_up(it));
         let recipient = wrapped.unwrap_or(command);
         match self.containers.command_of(recipient) {
             None => {

@@ -141,6 +141,7 @@ fn a_wrapper_adds_no_second_signal() {
         "1 -c 'timeout 100 docker run A; echo >next'",
         "--signal TERM 1 timeout 100 docker run A",
         "--signal TERM 1 timeout 100 sh -c 'docker run A; echo >next'",
+        "--signal TERM 1 pglock 2 timeout 100 docker run A",
     ];
     in_parallel(lines, |line| {
         let server = with_daemon();
@@ -150,6 +151,17 @@ fn a_wrapper_adds_no_second_signal() {
         keeps_the_lock(&server, &holder, 1);
         assert_eq!(server.read("A.signals"), "TERM\n", "{line}");
     });
+}
+
+#[test]
+fn a_client_that_a_wrapper_has_only_inherited_takes_no_signal_from_its_command() {
+    let server = with_daemon();
+    server.write("work", "trap 'echo >got; exit' TERM; gate job & wait");
+    let holder = server.start("pglock 1 -c 'docker run A & exec timeout 100 sh work'");
+    server.await_file("A.in");
+    server.await_file("job.in");
+    holder.signal(SIGTERM);
+    server.await_file("got");
 }
 
 #[test]
