@@ -103,13 +103,11 @@ impl World {
     /// `who` has sent its job KILL.
     pub fn judge_kill(&mut self, who: usize) {
         let is_revoked = self.was_struck(who, Fault::revokes);
-        self.require(
-            self.contenders[who].job.is_stopping
-                || is_revoked
-                || self.contenders[who].job.requests_in_pause > 1,
-            who,
-            "sent KILL and no TERM",
-        );
+        let contender = &self.contenders[who];
+        let is_due_at_once =
+            contender.options().lease.kill_after.is_zero() || contender.job.requests_in_pause > 1;
+        let is_right = contender.job.is_stopping || is_revoked || is_due_at_once;
+        self.require(is_right, who, "sent KILL and no TERM");
     }
 
     /// `who` is stopping its job because it has lost the lock.
