@@ -104,10 +104,8 @@ pub fn fit_host(host: &str, width: usize, mark: char) -> String {
         return host.to_owned();
     }
     let kept = width.saturating_sub(1);
-    let (start, end) = (
-        &characters[..kept / 2],
-        &characters[characters.len() - kept.div_ceil(2)..],
-    );
+    let start = &characters[..kept / 2];
+    let end = &characters[characters.len() - kept.div_ceil(2)..];
     start.iter().chain([&mark]).chain(end).collect()
 }
 

@@ -94,11 +94,9 @@ impl Redial {
     }
 
     fn start(&mut self, host: usize) {
-        let (login, columns, sender) = (
-            Arc::clone(&self.login),
-            self.columns.clone(),
-            self.sender.clone(),
-        );
+        let login = Arc::clone(&self.login);
+        let columns = self.columns.clone();
+        let sender = self.sender.clone();
         // Attempts that hang must make room for new ones in time.
         let timeout = Some(self.stall * MAX_UNDER_WAY as u32);
         let spawned = sys::spawn_thread("redial", move || {
@@ -123,26 +121,20 @@ impl Redial {
 /// For a waiter. While a query goes unanswered, searches for the primary on other connections, and
 /// ends this one if its backend is not there.
 pub fn leave_if_replaced(login: &Arc<Login>, backend: &mut Backend) {
-    let (login, socket) = (
-        Arc::clone(login),
-        Arc::downgrade(&backend.connection.socket()),
-    );
-    let (host, server) = (
-        backend.connection.endpoint.host_index,
-        backend.server.started.clone(),
-    );
+    let login = Arc::clone(login);
+    let socket = Arc::downgrade(&backend.connection.socket());
+    let host = backend.connection.endpoint.host_index;
+    let server = backend.server.started.clone();
     let sql = format!(
         "SELECT NOT EXISTS (SELECT FROM pg_stat_get_activity({})) AS gone",
         backend.pid
     );
     let lease = login.lease;
     let act = move |waiting: Weak<()>| {
-        let (mut redial, socket, server, sql) = (
-            Redial::new(&login, host, Vec::new()),
-            socket.clone(),
-            server.clone(),
-            sql.clone(),
-        );
+        let mut redial = Redial::new(&login, host, Vec::new());
+        let socket = socket.clone();
+        let server = server.clone();
+        let sql = sql.clone();
         let is_replaced = move |mut found: Backend| {
             // A pooler may have given us another backend since, and then we only reconnect.
             found.server.started != server

@@ -28,10 +28,8 @@ impl SessionSettings {
     /// TCP keepalives and the user timeout would end a silent connection before the lease does.
     /// JIT compilation cannot be cancelled, and too few digits would round a lease.
     fn settings(&self, set: &str) -> String {
-        let (ttl, idle) = (
-            self.ttl.as_millis(),
-            MAX_KEEPALIVE_IDLE.min(self.ttl.as_secs() + 1),
-        );
+        let ttl = self.ttl.as_millis();
+        let idle = MAX_KEEPALIVE_IDLE.min(self.ttl.as_secs() + 1);
         format!(
             "{set} statement_timeout = 0;
              {set} lock_timeout = 0;

@@ -64,10 +64,8 @@ fn for_fish(arg: &Arg) -> String {
         _ if takes_value(arg) => " -x",
         _ => "",
     };
-    let (long, help) = (
-        arg.get_long().unwrap_or_default(),
-        help(arg).replace('\'', r"\'"),
-    );
+    let long = arg.get_long().unwrap_or_default();
+    let help = help(arg).replace('\'', r"\'");
     format!(
         "complete -c pglock -n 'not __pglock_command >/dev/null'{short} -l {long}{value} -d '{help}'"
     )

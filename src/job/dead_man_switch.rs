@@ -77,9 +77,7 @@ impl DeadManSwitch {
 }
 
 fn send_descriptors(socket: &UnixStream, descriptors: &[RawFd]) -> nix::Result<()> {
-    let (byte, rights) = (
-        [IoSlice::new(&[0])],
-        [ControlMessage::ScmRights(descriptors)],
-    );
+    let byte = [IoSlice::new(&[0])];
+    let rights = [ControlMessage::ScmRights(descriptors)];
     sendmsg::<()>(socket.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None).map(drop)
 }

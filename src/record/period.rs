@@ -410,10 +410,8 @@ mod tests {
     /// cron fires whenever the local clock shows a multiple of the period, plus any offset.
     #[test]
     fn through_a_year_each_firing_has_a_period_of_its_own() {
-        let (zone, first) = (
-            helsinki(),
-            "2026-01-01T00:00:00Z".parse::<Timestamp>().unwrap(),
-        );
+        let zone = helsinki();
+        let first = "2026-01-01T00:00:00Z".parse::<Timestamp>().unwrap();
         for (minutes, offset) in [
             (30, 0),
             (60, 30),

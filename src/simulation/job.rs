@@ -38,10 +38,8 @@ impl World {
             middle_lock: lock,
             ..Job::default()
         };
-        let (survives, key_count) = (
-            contender.options().lease.survive.is_some(),
-            contender.options().keys.len(),
-        );
+        let survives = contender.options().lease.survive.is_some();
+        let key_count = contender.options().keys.len();
         if key_count > 1 {
             self.count("jobs under two keys");
         }
@@ -113,10 +111,8 @@ impl World {
     /// Some jobs turn out to be big, and some to have a container, which no signal ends.
     pub fn freeze(&mut self, who: usize) {
         let (is_big, has_container) = (self.one_in(8), self.one_in(8));
-        let (took, lifetime) = (
-            self.any_time(if is_big { 300 } else { 1 }),
-            self.any_time(3000),
-        );
+        let took = self.any_time(if is_big { 300 } else { 1 });
+        let lifetime = self.any_time(3000);
         let job = &mut self.contenders[who].job;
         if !job.is_stopping && has_container {
             job.has_container = true;

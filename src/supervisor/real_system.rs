@@ -36,10 +36,8 @@ impl System for RealSystem<'_> {
         for order in orders {
             channel.sender.send(order);
         }
-        let (invocation, login) = (
-            Arc::clone(&self.plan.invocation),
-            Arc::clone(&self.plan.login),
-        );
+        let invocation = Arc::clone(&self.plan.invocation);
+        let login = Arc::clone(&self.plan.login);
         sys::spawn_thread(WORKER_THREAD, move || {
             sys::accept_ctrl_z(matches!(task, Task::Acquire { .. }));
             let environment = RealEnvironment {

@@ -68,10 +68,8 @@ pub fn set_socket_option(
     name: i32,
     value: i32,
 ) -> nix::Result<()> {
-    let (value, size) = (
-        (&raw const value).cast(),
-        size_of::<i32>() as libc::socklen_t,
-    );
+    let value = (&raw const value).cast();
+    let size = size_of::<i32>() as libc::socklen_t;
     // SAFETY: `value` points to an int, whose size is `size`.
     Errno::result(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, size) })
         .map(drop)
