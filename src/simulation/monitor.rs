@@ -157,7 +157,8 @@ impl World {
         contender.was_asked_to_end |= asks_to_end && contender.machine.is_some();
         let is_ctrl_c = matches!(&event, Event::Signal(it, _) if it.origin == Origin::Terminal);
         let job = &contender.job;
-        let was_running = job.has_command && job.interrupts == 0 && !job.is_paused;
+        let was_running =
+            job.has_command && job.interrupts == 0 && !job.is_paused && !job.is_stopping;
         self.feed(who, vec![event]);
         let job = &self.contenders[who].job;
         let is_swallowed = is_ctrl_c && was_running && job.interrupts == 0 && !job.is_paused;
