@@ -91,13 +91,12 @@ fn judge_tagged(
         let closed_by = it.closed_by.unwrap_or(job.ended_at);
         was_awaiting(it, session, false) || session.may_have_begun(it.last_open_at, closed_by)
     };
-    // A tag that a client has inherited must seldom cost a successful job any time.
-    let began_as_sent = |it: &JobSocket| {
-        let awaited = it.traffic.filter(|it| it.exchange != Exchange::Answered);
-        was_open(it)
-            && awaited.is_some_and(|it| {
-                session.may_have_begun(it.sent_at - TICK, it.sent_at + times::BEGIN_TIME)
-            })
+    // No pooler is in the way, so no other client has inherited the tag.
+    let is_behind_our_proxy = |it: &JobSocket| {
+        !sessions.is_pooled
+            && it.has_locks_address
+            && was_open(it)
+            && session.started_during(it, job)
     };
     let sockets = || {
         job.sockets
@@ -112,7 +111,9 @@ fn judge_tagged(
     {
         Some(Verdict::OwnStatement)
     } else if job.end == JobEnd::Succeeded {
-        sockets().any(began_as_sent).then_some(Verdict::Possible)
+        sockets()
+            .any(is_behind_our_proxy)
+            .then_some(Verdict::Possible)
     } else {
         (is_stopped || sockets().any(may_have_sent)).then_some(Verdict::Possible)
     }

@@ -14,7 +14,7 @@ use super::verdict::{Matches, Verdict};
 use crate::time::Moment;
 
 /// How long after its send a statement begins on a busy machine, beside the round trip.
-pub const BEGIN_TIME: Duration = Duration::from_millis(150);
+const BEGIN_TIME: Duration = Duration::from_millis(150);
 /// How long a statement can be on its way after the job's death, and after its send.
 pub const IN_FLIGHT: Duration = Duration::from_millis(250);
 const LONGEST_WAY: Duration = Duration::from_millis(1500);

@@ -135,14 +135,25 @@ fn behind_a_pooler_it_takes_timeouts_status_or_a_tag() {
         let holder = abandon_statement(&server, &pooler, &tagging, WORK, 3);
         holder.finish().exits(3).is_silent();
         assert_eq!(server.sql(WORKING), "0");
-
-        // The lock is pooled too, so the tag could be another client's.
-        pooler.ok("psql -c 'SELECT pg_sleep(.5)' & psql -c 'SELECT pg_sleep(.5)'; wait");
-        let holder = abandon_statement(&server, &pooler, "pglock --tag-sessions", WORK, 0);
-        holder.await_stderr("left a statement running");
-        server.cancel(WORKING);
-        holder.finish().exits(0);
     });
+}
+
+#[test]
+#[ignore = "needs socat"]
+fn behind_a_proxy_that_closes_its_connection_a_tagged_one_is_waited_for_after_a_success() {
+    let server = Server::start();
+    let port = server.reserve_port();
+    let _proxy = server.start(&format!(
+        "socat TCP-LISTEN:{port},bind=127.0.0.1,reuseaddr,fork UNIX:.s.PGSQL.$PGPORT"
+    ));
+    // It seems to come from the same place, as a pooler's other clients would.
+    let _other = server.start("psql -c 'SELECT pg_sleep(600) AS bystander'");
+    server.await_sql(STANDING_BY, 1);
+    let pglock = "pglock --connect-wait 30 --tag-sessions";
+    let holder = abandon_statement(&server, &server.over_tcp(port), pglock, WORK, 0);
+    holder.await_stderr("left a statement running");
+    server.cancel(WORKING);
+    holder.finish().exits(0);
 }
 
 #[test]
