@@ -103,21 +103,24 @@ impl Containers {
         client.map(|it| it.command)
     }
 
-    /// The client that `command` runs through wrappers alone, if we may signal it.
-    pub fn wrapped_by(&self, command: Pid) -> Option<Pid> {
-        let is_it = |it: &&DockerClient| {
-            it.wrappers.contains(&command) && it.command != DockerCommand::RunsPlugin
+    /// The client that should get `signal` in place of `command`, if the `size` processes of the job
+    /// are only it and its wrappers. They would pass the signal on twice, or end the client too soon.
+    pub fn in_place_of(&self, command: Pid, size: usize, signal: i32) -> Option<Pid> {
+        let is_all = |it: &&DockerClient| it.wrappers.len() + 1 == size;
+        let client = self.clients.iter().find(is_all)?;
+        let is_better = match client.command {
+            DockerCommand::ProxiesSignals => true,
+            DockerCommand::StopsContainers => [libc::SIGINT, libc::SIGTERM].contains(&signal),
+            // `docker compose exec` fares as `docker exec` does.
+            DockerCommand::OnlyAttaches => self.command_of(command).is_some(),
+            DockerCommand::RunsPlugin => false,
         };
-        let client = self.clients.iter().find(is_it)?.process.pid;
-        kill(client, None).is_ok().then_some(client)
+        (is_better && kill(client.process.pid, None).is_ok()).then_some(client.process.pid)
     }
 
     /// Whether it would repeat a signal that a client has had, and cut its container's clean-up short.
     pub fn would_repeat_signal(&self, pid: Pid) -> bool {
-        let mut signalled = self
-            .clients
-            .iter()
-            .filter(|it| it.has_had_signal || it.is_nested);
+        let mut signalled = self.clients.iter().filter(|it| it.has_had_signal);
         signalled.any(|it| it.wrappers.contains(&pid) || it.timeouts.contains(&pid))
     }
 

@@ -4,7 +4,7 @@ use std::env;
 use std::sync::Arc;
 use std::time::Duration;
 
-use libc::{SIGCONT, SIGINT, SIGKILL, SIGSTOP, SIGTERM};
+use libc::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
 
 use super::machine::{Event, Keep, READ_BEFORE_SIGNAL};
 use super::plan::Plan;
@@ -183,14 +183,11 @@ impl JobHandle {
         let command = self.processes.command()?;
         self.forward(SIGSTOP);
         self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(deadline));
-        self.containers.search(&self.processes.list(deadline));
+        let job = self.processes.list(deadline);
+        self.containers.search(&job);
         let repack = self.sockets_of_repack(&[Process::find(command)]);
-        // A wrapper would pass the signal on twice, or end the client before the container has it.
-        let wrapped = self.containers.wrapped_by(command);
-        // Any other signal ends `compose up` before it has stopped anything.
-        let is_up = |pid| self.containers.command_of(pid) == Some(DockerCommand::StopsContainers);
-        let wrapped = wrapped.filter(|&it| [SIGINT, SIGTERM].contains(&signal) || !is_up(it));
-        let recipient = wrapped.unwrap_or(command);
+        let client = self.containers.in_place_of(command, job.len(), signal);
+        let recipient = client.unwrap_or(command);
         match self.containers.command_of(recipient) {
             None => {
                 self.containers.expose();

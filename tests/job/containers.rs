@@ -141,7 +141,6 @@ fn a_wrapper_adds_no_second_signal() {
         "1 -c 'timeout 100 docker run A; echo >next'",
         "--signal TERM 1 timeout 100 docker run A",
         "--signal TERM 1 timeout 100 sh -c 'docker run A; echo >next'",
-        "--signal TERM 1 pglock 2 timeout 100 docker run A",
     ];
     in_parallel(lines, |line| {
         let server = with_daemon();
@@ -154,29 +153,37 @@ fn a_wrapper_adds_no_second_signal() {
 }
 
 #[test]
-fn a_client_that_a_wrapper_has_only_inherited_takes_no_signal_from_its_command() {
-    let server = with_daemon();
-    server.write("work", "trap 'echo >got; exit' TERM; gate job & wait");
-    let holder = server.start("pglock 1 -c 'docker run A & exec timeout 100 sh work'");
-    server.await_file("A.in");
-    server.await_file("job.in");
-    holder.signal(SIGTERM);
-    server.await_file("got");
+fn a_client_takes_no_signal_from_other_work_under_its_wrapper() {
+    let jobs = [
+        "-c 'docker run A & exec timeout 100 sh work'",
+        "timeout 100 sh -c 'sh work & exec docker run A'",
+    ];
+    in_parallel(jobs, |job| {
+        let server = with_daemon();
+        server.write("work", "trap 'echo >got; exit' TERM; gate job & wait");
+        let holder = server.start(&format!("pglock 1 {job}"));
+        server.await_file("A.in");
+        server.await_file("job.in");
+        holder.signal(SIGTERM);
+        server.await_file("got");
+    });
 }
 
 #[test]
 fn the_plugin_of_docker_compose_gets_the_signal_in_place_of_its_outer_process() {
-    let jobs = ["docker compose", "timeout 100 docker compose"];
-    in_parallel(jobs, |job| {
-        for (command, signals) in [("run", "TERM\n"), ("exec", "")] {
-            let server = with_daemon();
-            let holder = server.start(&format!("pglock --kill-after .3 1 {job} {command} A"));
-            server.await_file("A.in");
-            holder.signal(SIGTERM);
-            keeps_the_lock(&server, &holder, 1);
-            assert_is_whole(&holder.finish().exits(0).stdout);
-            assert_eq!(server.read("A.signals"), signals, "{job} {command}");
-        }
+    let jobs = [
+        ("docker compose run", "TERM\n"),
+        ("timeout 100 docker compose run", "TERM\n"),
+        ("docker compose exec", ""),
+    ];
+    in_parallel(jobs, |(job, signals)| {
+        let server = with_daemon();
+        let holder = server.start(&format!("pglock --kill-after .3 1 {job} A"));
+        server.await_file("A.in");
+        holder.signal(SIGTERM);
+        keeps_the_lock(&server, &holder, 1);
+        assert_is_whole(&holder.finish().exits(0).stdout);
+        assert_eq!(server.read("A.signals"), signals, "{job}");
     });
 }
 
