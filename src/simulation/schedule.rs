@@ -76,7 +76,8 @@ impl World {
         let has_one_writer = self.kind == Record && self.one_in(3);
         let count = self.random.usize(2..=4);
         for who in 0..count {
-            let arrival = self.any_time(last_arrival);
+            let is_writer = has_one_writer && who == 0;
+            let arrival = self.any_time(if is_writer { 0 } else { last_arrival });
             let mut options = self.any_options(arrival, mix);
             if has_blocked_writer {
                 options.server_queue = who == count - 1;
@@ -87,7 +88,7 @@ impl World {
                 };
             }
             if has_one_writer {
-                options.sharing = if who == 0 {
+                options.sharing = if is_writer {
                     Sharing::Exclusive
                 } else {
                     Sharing::Shared
@@ -340,6 +341,12 @@ impl World {
         match self.random.u8(..4) {
             0 if self.has_any_fault() => self.revoke_and_cut_off(time, who),
             1 => self.schedule(time, Happening::Signal(who, SIGTERM, Origin::Process)),
+            // The other winners of a shared key go on waiting.
+            2 if self.kind == Record
+                && self.contenders[who].options().sharing == Sharing::Shared =>
+            {
+                self.schedule(delay / 2, Happening::Signal(who, SIGTERM, Origin::Process));
+            }
             _ if self.kind == NewRecord => self.schedule(time, Happening::MakeRecord),
             _ => {}
         }
