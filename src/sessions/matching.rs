@@ -105,7 +105,7 @@ fn judge_tagged(
     };
     if job.has_daemons {
         // Their sessions have the tag too.
-        sockets().any(was_open).then_some(Verdict::Possible)
+        (job.end != JobEnd::Succeeded && sockets().any(was_open)).then_some(Verdict::Possible)
     } else if (job.has_unread || sockets().any(was_open))
         && (!may_be_inherited || sockets().any(is_on_own_socket))
     {

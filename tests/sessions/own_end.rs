@@ -399,6 +399,25 @@ fn a_daemon_and_its_statement_are_left_alone() {
 }
 
 #[test]
+#[ignore = "needs PgBouncer"]
+fn a_success_does_not_wait_for_a_daemons_tagged_statement() {
+    let server = Server::start();
+    let pooler = Pooler::over_socket(&server, 4);
+    server.sql("CREATE TABLE start ()");
+    let start = server.session("BEGIN; LOCK start");
+    let psql = "psql -o /dev/null -c 'TABLE start'";
+    server.write(
+        "job",
+        &format!("setsid {psql} -c '{WORK}' 2>/dev/null & {psql} -c 'SELECT pg_sleep(1.5)'"),
+    );
+    let holder = pooler.start("pglock --ttl 1h --tag-sessions 1 sh job");
+    server.await_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", 2);
+    drop(start);
+    holder.finish().exits(0).is_silent();
+    assert_eq!(server.sql(WORKING), "1");
+}
+
+#[test]
 #[ignore = "needs PgBouncer and namespaces"]
 fn an_ordinary_job_waits_for_no_stranger_that_began_with_it() {
     let server = Server::start();
