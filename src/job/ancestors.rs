@@ -28,7 +28,7 @@ pub fn that_act_on_a_stop(script: Pid) -> Vec<Process> {
 }
 
 fn acts_on_a_stop(parent: Pid, child: Pid) -> bool {
-    if Program::of(parent) == Program::MirrorsStops {
+    if matches!(Program::of(parent), Program::SwitchesUser | Program::Script) {
         return true;
     }
     let has_job_control = getsid(Some(child)) == getsid(Some(parent))

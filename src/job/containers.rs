@@ -62,7 +62,7 @@ pub fn client_command(pid: Pid) -> Option<DockerCommand> {
 
 /// Whether it runs one command, and ends with it. A child that it had before an exec is a second.
 fn is_wrapper(pid: Pid, job: &[Process]) -> bool {
-    let has_name = matches!(Program::of(pid), Program::MirrorsStops | Program::Timeout)
+    let has_name = matches!(Program::of(pid), Program::SwitchesUser | Program::Timeout)
         || client_command(pid) == Some(DockerCommand::RunsPlugin);
     has_name && job.iter().filter(|it| it.parent == pid).count() == 1
 }
@@ -120,7 +120,8 @@ impl Containers {
 
     /// Whether it would repeat a signal that a client has had, and cut its container's clean-up short.
     pub fn would_repeat_signal(&self, pid: Pid) -> bool {
-        let mut signalled = self.clients.iter().filter(|it| it.has_had_signal);
+        let is_signalled = |it: &&DockerClient| it.has_had_signal || it.is_nested;
+        let mut signalled = self.clients.iter().filter(is_signalled);
         signalled.any(|it| it.wrappers.contains(&pid) || it.timeouts.contains(&pid))
     }
 

@@ -22,9 +22,11 @@ pub enum Program {
     OtherClient,
     /// It may be all that shows that a container runs.
     Docker,
-    /// It runs one command and passes signals on to it. It stops itself when that is stopped.
-    MirrorsStops,
-    /// It does the first two of those, and also signals its whole process group.
+    /// It runs one command as another user, passes signals on to it, and stops itself when that is stopped.
+    SwitchesUser,
+    /// script(1) also stops itself when its child is stopped.
+    Script,
+    /// It passes signals on to its command, and to its whole process group.
     Timeout,
     Shell,
     Other,
@@ -40,7 +42,8 @@ impl Program {
             "pg_repack" => Self::PgRepack,
             _ if name == "psql" || name.starts_with("pg_") => Self::OtherClient,
             "docker" | "docker-compose" => Self::Docker,
-            "runuser" | "script" | "su" | "sudo" => Self::MirrorsStops,
+            "runuser" | "su" | "sudo" => Self::SwitchesUser,
+            "script" => Self::Script,
             "timeout" => Self::Timeout,
             "ash" | "bash" | "csh" | "dash" | "elvish" | "fish" | "ksh" | "ksh93" | "mksh"
             | "nu" | "pwsh" | "sh" | "tcsh" | "xonsh" | "zsh" => Self::Shell,

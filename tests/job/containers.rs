@@ -140,6 +140,8 @@ fn a_wrapper_adds_no_second_signal() {
         "1 timeout 100 docker run A",
         "1 -c 'timeout 100 docker run A; echo >next'",
         "--signal TERM 1 timeout 100 docker run A",
+        "--signal TERM 1 pglock 2 timeout 100 docker run A",
+        "--signal TERM 1 pglock --signal TERM 2 -c 'timeout 100 docker run A; echo >next'",
         "--signal TERM 1 timeout 100 sh -c 'docker run A; echo >next'",
     ];
     in_parallel(lines, |line| {
@@ -167,6 +169,17 @@ fn a_client_takes_no_signal_from_other_work_under_its_wrapper() {
         holder.signal(SIGTERM);
         server.await_file("got");
     });
+}
+
+#[test]
+fn a_script_that_is_called_script_is_no_wrapper() {
+    let server = with_daemon();
+    server.write("script", "#!/bin/sh\ndocker run A; echo >next\n");
+    server.ok("chmod +x script");
+    let holder = server.start("pglock --kill-after .3 1 ./script");
+    server.await_file("A.in");
+    holder.signal(SIGTERM);
+    keeps_the_lock(&server, &holder, 1);
 }
 
 #[test]
