@@ -91,32 +91,27 @@ fn judge_tagged(
         let closed_by = it.closed_by.unwrap_or(job.ended_at);
         was_awaiting(it, session, false) || session.may_have_begun(it.last_open_at, closed_by)
     };
-    // No pooler is in the way, so no other client has inherited the tag.
-    let is_behind_our_proxy = |it: &JobSocket| {
-        !sessions.is_pooled
-            && it.has_locks_address
-            && was_open(it)
-            && session.started_during(it, job)
-    };
+    // With no pooler in the way, no other client has inherited the tag. A daemon may have it, though.
+    let fits = |it: &JobSocket| it.has_locks_address && session.started_during(it, job);
+    let may_be_daemons = |it: &JobSocket| it.state == SocketState::Open && fits(it);
+    let has_own_backend = !sessions.is_pooled && !job.sockets.iter().any(may_be_daemons);
     let sockets = || {
         job.sockets
             .iter()
             .filter(|it| it.state != SocketState::Open)
     };
-    if job.has_daemons {
-        // Their sessions have the tag too.
-        (job.end != JobEnd::Succeeded && sockets().any(was_open)).then_some(Verdict::Possible)
-    } else if (job.has_unread || sockets().any(was_open))
-        && (!may_be_inherited || sockets().any(is_on_own_socket))
-    {
-        Some(Verdict::OwnStatement)
-    } else if job.end == JobEnd::Succeeded {
-        sockets()
-            .any(is_behind_our_proxy)
-            .then_some(Verdict::Possible)
-    } else {
-        (is_stopped || sockets().any(may_have_sent)).then_some(Verdict::Possible)
+    let is_sure = (job.has_unread || sockets().any(was_open))
+        && (!may_be_inherited || sockets().any(is_on_own_socket));
+    // A daemon's sessions have the tag too.
+    if is_sure && !job.has_daemons {
+        return Some(Verdict::OwnStatement);
     }
+    let is_possible = match job.end {
+        JobEnd::Succeeded => has_own_backend && sockets().any(|it| fits(it) && was_open(it)),
+        _ if job.has_daemons => sockets().any(was_open),
+        _ => is_stopped || sockets().any(may_have_sent),
+    };
+    is_possible.then_some(Verdict::Possible)
 }
 
 /// Whether the statement began while the socket waited for an answer. One that began later can be

@@ -149,11 +149,20 @@ fn behind_a_proxy_that_closes_its_connection_a_tagged_one_is_waited_for_after_a_
     // It seems to come from the same place, as a pooler's other clients would.
     let _other = server.start("psql -c 'SELECT pg_sleep(600) AS bystander'");
     server.await_sql(STANDING_BY, 1);
-    let pglock = "pglock --connect-wait 30 --tag-sessions";
-    let holder = abandon_statement(&server, &server.over_tcp(port), pglock, WORK, 0);
-    holder.await_stderr("left a statement running");
-    server.cancel(WORKING);
-    holder.finish().exits(0);
+    let shell = server.over_tcp(port);
+    for daemon in ["", "setsid gate daemon &"] {
+        server.ok("rm -f job.go");
+        server.write(
+            "job",
+            &format!("{daemon} psql -c '{WORK}' & gate job; kill $!; wait $!; exit 0"),
+        );
+        let holder = shell.start("pglock --connect-wait 30 --tag-sessions 1 sh job");
+        server.await_sql(&format!("{WORKING} AND now() > query_start + '1.2s'"), 1);
+        server.open("job");
+        holder.await_stderr("left a statement running");
+        server.cancel(WORKING);
+        holder.finish().exits(0);
+    }
 }
 
 #[test]
