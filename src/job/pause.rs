@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::unistd::Pid;
 
 use super::containers::client_command;
-use super::pause_flag::PauseFlag;
+use super::flag::Flag;
 use super::processes::{Processes, Purpose};
 use super::programs::Program;
 use super::stopped::REPEAT_PERIOD;
@@ -13,7 +13,7 @@ use crate::sys::{self, Process};
 use crate::time::Moment;
 
 pub struct Pause {
-    flag: Option<PauseFlag>,
+    flag: Option<Flag>,
     repeated_at: Moment,
     /// How long the last round of STOP took. A big job gets them less often.
     cost: Duration,
@@ -29,7 +29,7 @@ impl Pause {
         until: Option<Moment>,
     ) -> (Self, Vec<Program>) {
         let began = Moment::now();
-        let flag = PauseFlag::raise(job.covered());
+        let flag = Flag::raise(job.covered());
         job.freeze(Purpose::Pause, until);
         let cost = began.elapsed();
         let (mut programs, mut replication) = (Vec::new(), Vec::new());
@@ -67,7 +67,7 @@ impl Pause {
         let began = Moment::now();
         match &self.flag {
             Some(flag) => flag.drain(),
-            None => self.flag = PauseFlag::raise(job.covered()),
+            None => self.flag = Flag::raise(job.covered()),
         }
         self.replication.retain(|(process, had)| {
             let open = sys::process_sockets(process.pid).unwrap_or_default();

@@ -10,8 +10,8 @@ use libc::{SIGCONT, SIGSTOP};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use super::flag;
 use super::monitor_name::is_holding_monitor;
-use super::pause_flag;
 use crate::sys::{self, Process};
 use crate::time::Moment;
 
@@ -211,7 +211,7 @@ fn is_paused_by_another(process: Process, known: &mut HashMap<Pid, bool>) -> boo
             break;
         }
         asked.push(current.pid);
-        is_paused = pause_flag::is_raised(current.pid);
+        is_paused = flag::is_raised(current.pid);
         if is_paused {
             break;
         }

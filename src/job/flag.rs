@@ -16,13 +16,13 @@ const NAMES: usize = 4;
 /// Any local user can connect in a loop, and must not keep the monitor from its deadlines.
 const ACCEPTS_AT_A_TIME: usize = 256;
 
-pub struct PauseFlag(Listener);
+pub struct Flag(Listener);
 
 fn addresses(covered: Pid) -> Vec<UnixAddr> {
     local_socket::addresses(&format!("{covered}.paused"), NAMES)
 }
 
-impl PauseFlag {
+impl Flag {
     pub fn raise(covered: Pid) -> Option<Self> {
         let listener = Listener::bind(&addresses(covered)).ok()??;
         listen(&listener.0, Backlog::MAXCONN).ok()?;
