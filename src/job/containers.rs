@@ -16,7 +16,7 @@ use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
 use super::command_line::{DockerCommand, docker_command, may_attach_input};
-use super::monitor_name::is_holding_monitor;
+use super::flag::{self, Flag, SIGNALLED};
 use super::programs::Program;
 use super::tree;
 use crate::sys::{self, Process};
@@ -45,8 +45,8 @@ struct DockerClient {
     /// Whether another process has had a signal, and so could end it.
     is_exposed: bool,
     has_had_signal: bool,
-    /// Whether it belongs to a nested pglock, which passes our signal on to it.
-    is_nested: bool,
+    /// It is raised if that came from us, so that a nested or an outer pglock sends no second.
+    flag: Option<Flag>,
     /// The wrappers right above it that run nothing else.
     wrappers: Vec<Pid>,
     /// Every timeout(1) above it. Such a one reaches no process that we cannot.
@@ -86,7 +86,7 @@ impl Containers {
                     is_followed: false,
                     is_exposed: false,
                     has_had_signal: false,
-                    is_nested: ancestors().any(is_holding_monitor),
+                    flag: None,
                     wrappers: ancestors().take_while(|&it| is_wrapper(it, job)).collect(),
                     timeouts: ancestors().filter(is_timeout).collect(),
                 });
@@ -120,8 +120,7 @@ impl Containers {
 
     /// Whether it would repeat a signal that a client has had, and cut its container's clean-up short.
     pub fn would_repeat_signal(&self, pid: Pid) -> bool {
-        let is_signalled = |it: &&DockerClient| it.has_had_signal || it.is_nested;
-        let mut signalled = self.clients.iter().filter(is_signalled);
+        let mut signalled = self.clients.iter().filter(|it| it.has_had_signal);
         signalled.any(|it| it.wrappers.contains(&pid) || it.timeouts.contains(&pid))
     }
 
@@ -134,13 +133,10 @@ impl Containers {
 
     /// The clients that would pass a signal of ours on.
     pub fn proxies(&self) -> impl Iterator<Item = (Pid, DockerCommand)> {
-        let own = self.clients.iter().filter(|it| !it.is_nested);
-        let clients = own.map(|it| (it.process.pid, it.command));
+        use DockerCommand::{ProxiesSignals, StopsContainers};
+        let clients = self.clients.iter().map(|it| (it.process.pid, it.command));
         clients.filter(|&(pid, command)| {
-            matches!(
-                command,
-                DockerCommand::ProxiesSignals | DockerCommand::StopsContainers
-            ) && kill(pid, None).is_ok()
+            [ProxiesSignals, StopsContainers].contains(&command) && kill(pid, None).is_ok()
         })
     }
 
@@ -149,17 +145,16 @@ impl Containers {
         let proxies: Vec<Pid> = self.proxies().map(|(pid, _)| pid).collect();
         for client in &mut self.clients {
             if proxies.contains(&client.process.pid) && !client.has_had_signal {
-                sys::kill(client.process.pid, signal);
-                (client.has_had_signal, client.is_exposed) = (true, false);
+                client.signal(signal, true);
+                client.is_exposed = false;
             }
         }
         proxies
     }
 
     pub fn signal(&mut self, pid: Pid, signal: i32, stop_signal: i32) {
-        sys::kill(pid, signal);
-        for client in &mut self.clients {
-            client.has_had_signal |= client.process.pid == pid && signal == stop_signal;
+        if let Some(client) = self.clients.iter_mut().find(|it| it.process.pid == pid) {
+            client.signal(signal, signal == stop_signal);
         }
     }
 
@@ -212,6 +207,18 @@ impl Drop for Containers {
 }
 
 impl DockerClient {
+    fn signal(&mut self, signal: i32, is_stop_signal: bool) {
+        let pid = self.process.pid;
+        self.has_had_signal |= is_stop_signal;
+        if self.flag.is_none() && flag::is_raised(pid, SIGNALLED) {
+            return;
+        }
+        if is_stop_signal && self.flag.is_none() {
+            self.flag = Flag::raise(pid, SIGNALLED);
+        }
+        sys::kill(pid, signal);
+    }
+
     fn copy_connections(&mut self) {
         let pid = self.process.pid;
         for (descriptor, inode) in sys::socket_descriptors(pid).unwrap_or_default() {

@@ -1,8 +1,7 @@
-//! How a pglock tells the others around the same processes that it has paused them.
+//! How a pglock tells the others around the same processes what it has done to them.
 //!
-//! While its lock is in doubt, it listens on a socket that is named after the process whose
-//! descendants the lock covers. Others only connect to that, so they need no answer from a pglock
-//! that is busy or stopped.
+//! It listens on a socket that is named after a process. Others only connect to that, so they need
+//! no answer from a pglock that is busy or stopped.
 
 use std::time::Duration;
 
@@ -16,15 +15,20 @@ const NAMES: usize = 4;
 /// Any local user can connect in a loop, and must not keep the monitor from its deadlines.
 const ACCEPTS_AT_A_TIME: usize = 256;
 
+/// The descendants of this process are paused.
+pub const PAUSED: &str = "paused";
+/// This Docker client has had its stop signal.
+pub const SIGNALLED: &str = "signalled";
+
 pub struct Flag(Listener);
 
-fn addresses(covered: Pid) -> Vec<UnixAddr> {
-    local_socket::addresses(&format!("{covered}.paused"), NAMES)
+fn addresses(pid: Pid, meaning: &str) -> Vec<UnixAddr> {
+    local_socket::addresses(&format!("{pid}.{meaning}"), NAMES)
 }
 
 impl Flag {
-    pub fn raise(covered: Pid) -> Option<Self> {
-        let listener = Listener::bind(&addresses(covered)).ok()??;
+    pub fn raise(pid: Pid, meaning: &str) -> Option<Self> {
+        let listener = Listener::bind(&addresses(pid, meaning)).ok()??;
         listen(&listener.0, Backlog::MAXCONN).ok()?;
         Some(Self(listener))
     }
@@ -39,7 +43,6 @@ impl Flag {
     }
 }
 
-/// Whether some pglock has paused the descendants of this process.
-pub fn is_raised(covered: Pid) -> bool {
-    !local_socket::connect_all(addresses(covered), covered, Duration::ZERO).is_empty()
+pub fn is_raised(pid: Pid, meaning: &str) -> bool {
+    !local_socket::connect_all(addresses(pid, meaning), pid, Duration::ZERO).is_empty()
 }

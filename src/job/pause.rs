@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::unistd::Pid;
 
 use super::containers::client_command;
-use super::flag::Flag;
+use super::flag::{Flag, PAUSED};
 use super::processes::{Processes, Purpose};
 use super::programs::Program;
 use super::stopped::REPEAT_PERIOD;
@@ -29,7 +29,7 @@ impl Pause {
         until: Option<Moment>,
     ) -> (Self, Vec<Program>) {
         let began = Moment::now();
-        let flag = Flag::raise(job.covered());
+        let flag = Flag::raise(job.covered(), PAUSED);
         job.freeze(Purpose::Pause, until);
         let cost = began.elapsed();
         let (mut programs, mut replication) = (Vec::new(), Vec::new());
@@ -67,7 +67,7 @@ impl Pause {
         let began = Moment::now();
         match &self.flag {
             Some(flag) => flag.drain(),
-            None => self.flag = Flag::raise(job.covered()),
+            None => self.flag = Flag::raise(job.covered(), PAUSED),
         }
         self.replication.retain(|(process, had)| {
             let open = sys::process_sockets(process.pid).unwrap_or_default();

@@ -211,7 +211,7 @@ fn is_paused_by_another(process: Process, known: &mut HashMap<Pid, bool>) -> boo
             break;
         }
         asked.push(current.pid);
-        is_paused = flag::is_raised(current.pid);
+        is_paused = flag::is_raised(current.pid, flag::PAUSED);
         if is_paused {
             break;
         }

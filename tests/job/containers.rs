@@ -300,6 +300,8 @@ fn a_nested_pglock_adds_no_second_signal() {
         "1 docker run A",
         "2 docker run A",
         "2 -c \"docker up A; :\"",
+        "2 -c \"docker run A | cat\"",
+        "2 -c \"trap : TERM; timeout 100 docker run A\"",
     ];
     in_parallel(jobs, |job| {
         let server = with_daemon();
