@@ -92,7 +92,7 @@ fn judge_tagged(
         was_awaiting(it, session, false) || session.may_have_begun(it.last_open_at, closed_by)
     };
     // With no pooler in the way, no other client has inherited the tag. A daemon may have it, though.
-    let fits = |it: &JobSocket| it.has_locks_address && session.started_during(it, job);
+    let fits = |it: &JobSocket| session.started_during(it, job) && was_open(it);
     let may_be_daemons = |it: &JobSocket| it.state == SocketState::Open && fits(it);
     let has_own_backend = !sessions.is_pooled && !job.sockets.iter().any(may_be_daemons);
     let sockets = || {
@@ -107,7 +107,9 @@ fn judge_tagged(
         return Some(Verdict::OwnStatement);
     }
     let is_possible = match job.end {
-        JobEnd::Succeeded => has_own_backend && sockets().any(|it| fits(it) && was_open(it)),
+        JobEnd::Succeeded => {
+            has_own_backend && sockets().any(|it| it.has_locks_address && fits(it))
+        }
         _ if job.has_daemons => sockets().any(was_open),
         _ => is_stopped || sockets().any(may_have_sent),
     };

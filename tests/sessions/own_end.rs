@@ -150,7 +150,11 @@ fn behind_a_proxy_that_closes_its_connection_a_tagged_one_is_waited_for_after_a_
     let _other = server.start("psql -c 'SELECT pg_sleep(600) AS bystander'");
     server.await_sql(STANDING_BY, 1);
     let shell = server.over_tcp(port);
-    for daemon in ["", "setsid gate daemon &"] {
+    for daemon in [
+        "",
+        "setsid gate daemon &",
+        "setsid psql -c '\\! gate daemon' &",
+    ] {
         server.ok("rm -f job.go");
         server.write(
             "job",
