@@ -75,10 +75,8 @@ pub fn in_this_database(backend: &mut Backend) -> Result<Option<Vec<Entry>>, DbE
 }
 
 pub fn required_on_keys(backend: &mut Backend, keys: &[Key]) -> Result<Vec<Entry>, DbError> {
-    let locks = backend.guarded(
-        &locks_query(&about(keys, Whom::Contenders)),
-        LISTING_TIMEOUT,
-    )?;
+    let sql = locks_query(&about(keys, Whom::Contenders));
+    let locks = backend.guarded(&sql, LISTING_TIMEOUT)?;
     entries(backend, &locks, keys, false, LISTING_TIMEOUT)
 }
 
