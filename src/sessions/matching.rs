@@ -91,10 +91,10 @@ fn judge_tagged(
         let closed_by = it.closed_by.unwrap_or(job.ended_at);
         was_awaiting(it, session, false) || session.may_have_begun(it.last_open_at, closed_by)
     };
-    // With no pooler in the way, no other client has inherited the tag. A daemon may have it, though.
-    let fits = |it: &JobSocket| session.started_during(it, job) && was_open(it);
-    let may_be_daemons = |it: &JobSocket| it.state == SocketState::Open && fits(it);
-    let has_own_backend = !sessions.is_pooled && !job.sockets.iter().any(may_be_daemons);
+    // With no pooler in the way, no other client has inherited the tag.
+    let is_behind_our_proxy = |it: &JobSocket| {
+        !sessions.is_pooled && it.has_locks_address && session.started_during(it, job)
+    };
     let sockets = || {
         job.sockets
             .iter()
@@ -107,9 +107,7 @@ fn judge_tagged(
         return Some(Verdict::OwnStatement);
     }
     let is_possible = match job.end {
-        JobEnd::Succeeded => {
-            has_own_backend && sockets().any(|it| it.has_locks_address && fits(it))
-        }
+        JobEnd::Succeeded => sockets().any(|it| is_behind_our_proxy(it) && was_open(it)),
         _ if job.has_daemons => sockets().any(was_open),
         _ => is_stopped || sockets().any(may_have_sent),
     };
