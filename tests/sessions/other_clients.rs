@@ -86,13 +86,7 @@ fn a_tagged_statement_that_pgpool_was_slow_to_begin_is_cancelled() {
     relay.pass("AS job");
     primary.await_sql(WORKING, 1);
     holder.signal(SIGTERM);
-    // How soon Pgpool-II closes the connection is up to the machine's load, and pglock may tell of that.
-    let said = holder.finish().dies_of(SIGTERM).stderr;
-    assert!(
-        said.lines()
-            .all(|it| it.contains("has not closed the job's connection")),
-        "{said}"
-    );
+    holder.finish().dies_of(SIGTERM).is_silent();
     assert_eq!(primary.sql(WORKING), "0");
 }
 
