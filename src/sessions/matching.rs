@@ -92,7 +92,7 @@ fn judge_tagged(
         was_awaiting(it, session, false) || session.may_have_begun(it.last_open_at, closed_by)
     };
     // With no pooler in the way, no other client has inherited the tag.
-    let is_behind_our_proxy = |it: &JobSocket| {
+    let has_own_backend = |it: &JobSocket| {
         !sessions.is_pooled && it.has_locks_address && session.started_during(it, job)
     };
     let sockets = || {
@@ -107,7 +107,7 @@ fn judge_tagged(
         return Some(Verdict::OwnStatement);
     }
     let is_possible = match job.end {
-        JobEnd::Succeeded => sockets().any(|it| is_behind_our_proxy(it) && was_open(it)),
+        JobEnd::Succeeded => sockets().any(|it| has_own_backend(it) && was_open(it)),
         _ if job.has_daemons => sockets().any(was_open),
         _ => is_stopped || sockets().any(may_have_sent),
     };
