@@ -1,5 +1,6 @@
 //! The job's SQL.
 
+mod left_alone;
 mod other_clients;
 mod own_end;
 mod repack;
