@@ -27,7 +27,12 @@ fn one_host_takes_over_and_the_others_do_not_follow_it() {
     let server = Server::with_record();
     let _first = server.start("pglock --min-hold 5 --once-per 1month 1 -c 'gate first; exit 3'");
     server.await_file("first.in");
-    let hosts = [(); 4].map(|()| waiter(&server, "echo B >>log; sleep .3; exit 4"));
+    // The winner has no row for a second, long after the others have connected.
+    let line = "pglock -v --lock-delay 1 --retry --once-per 1month 1 -c 'echo B >>log; exit 4'";
+    let hosts = [(); 4].map(|()| server.start(line));
+    for host in &hosts {
+        host.await_stderr("to take over if it fails");
+    }
     server.open("first");
     for host in hosts {
         let output = host.finish();

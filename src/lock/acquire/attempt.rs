@@ -27,7 +27,8 @@ const CONFIRM_TIMEOUT: Duration = Duration::from_secs(4);
 pub struct Attempt<'a> {
     worker: &'a Worker<'a>,
     pub server: Box<dyn Server + 'a>,
-    pub opened_at: Moment,
+    /// Since when another host may have been starting the period's run.
+    pub contended_since: Moment,
     /// In the order of the options.
     pub keys: Vec<Key>,
     /// What is left to take, once outer holders have been asked.
@@ -51,7 +52,7 @@ impl<'a> Attempt<'a> {
         let set = LockSet::new(&connected.keys, worker.invocation.options.sharing);
         Ok(Self {
             worker,
-            opened_at: worker.now(),
+            contended_since: worker.now(),
             held: connected.slot.map(|slot| set.with_slot(slot)),
             notified_until: connected.server.last_ack_sent_at(),
             server: connected.server,

@@ -120,6 +120,7 @@ impl Waiter<'_> {
             .awaited
             .is_some_and(|(run, _)| Some(run.mark().as_str()) == mark)
         {
+            attempt.contended_since = self.now();
             return Ok(options.may_take_over(self.now()));
         }
         let Some(record) = attempt.server.open_record()? else {
@@ -144,7 +145,7 @@ impl Waiter<'_> {
             .max(options.lock_delay)
             .max(options.lease.start_delay());
         self.longest_start = self.longest_start.max(START_TIME + delay);
-        Ok(self.now().since(attempt.opened_at) < self.longest_start)
+        Ok(self.now().since(attempt.contended_since) < self.longest_start)
     }
 }
 
