@@ -16,7 +16,7 @@ use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
 use super::command_line::{DockerCommand, docker_command, may_attach_input};
-use super::flag::{self, Flag, SIGNALLED};
+use super::flag::{self, ATTACHED, Flag, SIGNALLED};
 use super::programs::Program;
 use super::tree;
 use crate::sys::{self, Process};
@@ -33,6 +33,10 @@ pub struct Containers {
     /// Each lasts until its thread has read to the end.
     streams: Vec<Weak<UnixStream>>,
     searched_at: Option<Moment>,
+    /// They are raised for each process of the job that is above a client.
+    flags: HashMap<Pid, Option<Flag>>,
+    /// Whether another pglock has ended our script, and waits for a container of it.
+    is_awaited_by_another: bool,
 }
 
 struct DockerClient {
@@ -78,6 +82,10 @@ impl Containers {
                     let pids = tree::ancestry(process.pid).skip(1).map(|it| it.pid);
                     pids.take_while(|&pid| job.iter().any(|it| it.pid == pid))
                 };
+                for pid in ancestors() {
+                    let raise = || Flag::raise(pid, ATTACHED);
+                    self.flags.entry(pid).or_insert_with(raise);
+                }
                 let is_timeout = |&pid: &Pid| Program::of(pid) == Program::Timeout;
                 self.clients.push(DockerClient {
                     process,
@@ -159,13 +167,19 @@ impl Containers {
     }
 
     pub fn exist(&self) -> bool {
-        !self.clients.is_empty() || !self.streams.is_empty()
+        !self.clients.is_empty() || !self.streams.is_empty() || self.is_awaited_by_another
+    }
+
+    /// The clients of a script that has ended are no longer under it.
+    pub fn ask_others_about(&mut self, script: Pid) {
+        self.is_awaited_by_another = flag::is_raised(script, ATTACHED);
     }
 
     /// When to call [`Self::poll`].
     pub fn due(&self) -> Option<Moment> {
-        let period = (self.searched_at?.elapsed() / 20).clamp(PERIODS[0], PERIODS[1]);
-        self.exist().then(|| Moment::after(period))
+        let period = self.searched_at.map_or(PERIODS[1], |at| at.elapsed() / 20);
+        self.exist()
+            .then(|| Moment::after(period.clamp(PERIODS[0], PERIODS[1])))
     }
 
     /// Returns whether a client has ended whose container we cannot follow.
@@ -193,6 +207,10 @@ impl Containers {
                 has_lost_track |= client.is_exposed && !client.is_followed;
             }
         }
+        if self.clients.is_empty() && self.streams.is_empty() {
+            self.flags.clear();
+        }
+        self.flags.values().flatten().for_each(Flag::drain);
         has_lost_track
     }
 }

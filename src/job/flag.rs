@@ -19,6 +19,8 @@ const ACCEPTS_AT_A_TIME: usize = 256;
 pub const PAUSED: &str = "paused";
 /// This Docker client has had its stop signal.
 pub const SIGNALLED: &str = "signalled";
+/// This process had a Docker client under it, whose container may still run.
+pub const ATTACHED: &str = "attached";
 
 pub struct Flag(Listener);
 

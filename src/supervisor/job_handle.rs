@@ -140,6 +140,11 @@ impl JobHandle {
         if self.containers.poll() {
             events.push(Event::LostTrackOfContainer);
         }
+        if let Top::Script { process, .. } = self.processes.top
+            && !process.is_running()
+        {
+            self.containers.ask_others_about(process.pid);
+        }
         events
     }
 

@@ -285,6 +285,34 @@ fn a_script_under_hold_keeps_the_lock_for_its_container() {
 }
 
 #[test]
+fn so_it_does_when_another_pglock_ends_the_script() {
+    let cases = [
+        ("pglock --kill-after .3 1", "run", Some(SIGTERM)),
+        ("pglock --kill-after .3 1", "exec", Some(SIGTERM)),
+        ("pglock --kill-after .3 1", "run", None),
+        ("pglock --kill-after .3 1", "exec", None),
+        ("pglock --kill-after .3 --hold 1 && .", "exec", None),
+    ];
+    in_parallel(cases, |(outer, command, signal)| {
+        let server = with_daemon();
+        let script = format!("#!/bin/sh\npglock --hold 2 && docker {command} A; echo >next\n");
+        server.write("job", &script);
+        server.ok("chmod +x job");
+        let holder = server.start(&format!("{outer} ./job"));
+        server.await_file("A.in");
+        let mut _evictor = None;
+        match signal {
+            Some(signal) => holder.signal(signal),
+            None => _evictor = Some(server.in_subdirectory().start("pglock --evict 1")),
+        }
+        holder.await_stderr(&format!("{WAITS} 1 in"));
+        throughout(seconds(1), "the inner lock", || server.is_busy("2"));
+        keeps_the_lock(&server, &holder, 1);
+        until("the inner lock's end", || !server.is_busy("2"));
+    });
+}
+
+#[test]
 fn a_nested_pglock_keeps_its_own_key_too() {
     let server = with_daemon();
     let holder = server.start("pglock --kill-after .3 1 pglock --kill-after .3 2 docker exec A");

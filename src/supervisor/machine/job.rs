@@ -82,10 +82,11 @@ impl Machine {
     }
 
     fn watch_script(&mut self, now: Moment) {
+        let is_over = self.run.unlock_requested || (self.script_ended && !self.run.has_container);
         if let Some(reason) = self.run.loss.clone() {
             self.report_loss(reason);
             self.stop(now, Outcome::Lost);
-        } else if (self.run.unlock_requested || self.script_ended) && !self.run.nested_clients {
+        } else if is_over && !self.run.nested_clients {
             self.end_by_itself(now, ExitStatus::default(), false);
         } else if let Some(signal) = self.shutdown {
             self.report(Notice::GivingUpHold { signal });
