@@ -235,7 +235,7 @@ impl Sessions {
     }
 
     /// The other sessions that a pooler would keep in one pool with this one.
-    fn beside(&self, session: &Session) -> impl Iterator<Item = &Session> {
+    pub fn beside(&self, session: &Session) -> impl Iterator<Item = &Session> {
         let pool = |it: &Session| (it.client.map(|client| client.ip()), it.role, it.database);
         let (pid, own_pool) = (session.id.pid, pool(session));
         self.all
@@ -248,18 +248,6 @@ impl Sessions {
         let comes_as_we_do = session.client.map(|it| it.ip()) == self.own_client.map(|it| it.ip());
         let is_anothers = |other: &Session| !other.name.contains("pgl.") && !other.is_pglock;
         (self.is_pooled && comes_as_we_do) || self.beside(session).any(is_anothers)
-    }
-
-    /// Whether a client with no name of its own may be at work in this session's pool. Such a
-    /// client inherits any tag. `is_ours` picks the sessions that may be the job's.
-    pub fn has_unnamed_beside(
-        &self,
-        session: &Session,
-        is_ours: impl Fn(&Session) -> bool,
-    ) -> bool {
-        let is_unnamed = |other: &Session| other.name.is_empty() || other.name.contains("pgl.");
-        self.beside(session)
-            .any(|other| other.is_busy && is_unnamed(other) && !is_ours(other))
     }
 }
 

@@ -171,11 +171,11 @@ mod tests {
 
     /// The socket sent at 5 s, and the job died at 9 s.
     fn verdicts(is_pooled: bool, received: u64, all: Vec<Session>) -> Vec<(i32, Verdict)> {
-        verdicts_after(JobEnd::Stopped, is_pooled, received, all)
+        verdicts_after((JobEnd::Stopped, 9000), is_pooled, received, all)
     }
 
     fn verdicts_after(
-        end: JobEnd,
+        (end, ended): (JobEnd, u64),
         is_pooled: bool,
         received: u64,
         all: Vec<Session>,
@@ -193,7 +193,7 @@ mod tests {
         let traffic = Traffic {
             sent_at: at(5000),
             received_at: at(received),
-            read_at: at(9000),
+            read_at: at(ended),
             exchange,
             has_logged_in: true,
         };
@@ -206,7 +206,7 @@ mod tests {
             is_database: true,
             has_locks_address: true,
             opened_after: at(900),
-            last_open_at: at(9000),
+            last_open_at: at(ended),
             ..JobSocket::default()
         };
         let job = JobSockets {
@@ -215,7 +215,7 @@ mod tests {
             sockets: vec![socket],
             has_unread: false,
             began_at: at(0),
-            ended_at: at(9000),
+            ended_at: at(ended),
         };
         let sessions = Sessions {
             all,
@@ -224,7 +224,7 @@ mod tests {
             own_client: Some(SocketAddr::from(([10, 0, 0, 9], 999))),
             is_untranslated: false,
             port: 5432,
-            read_at: at(9010),
+            read_at: at(ended + 10),
             round_trip: Duration::from_millis(1),
             drift: Duration::ZERO,
         };
@@ -300,15 +300,15 @@ mod tests {
     fn after_a_jobs_own_end_times_alone_cancel_nothing() {
         let all = vec![session(2, "", Some(5003)), session(3, "", Some(4000))];
         assert_eq!(
-            verdicts_after(JobEnd::Interrupted, false, 4990, all.clone()),
+            verdicts_after((JobEnd::Interrupted, 9000), false, 4990, all.clone()),
             [(2, Verdict::Likely)]
         );
         assert_eq!(
-            verdicts_after(JobEnd::Interrupted, false, 5004, all.clone()),
+            verdicts_after((JobEnd::Interrupted, 9000), false, 5004, all.clone()),
             []
         );
         for end in [JobEnd::Failed, JobEnd::Succeeded] {
-            assert_eq!(verdicts_after(end, false, 4990, all.clone()), []);
+            assert_eq!(verdicts_after((end, 9000), false, 4990, all.clone()), []);
         }
     }
 
@@ -327,6 +327,22 @@ mod tests {
             verdicts(true, 5001, vec![session(1, "pgl.tag", Some(7000))]),
             [(1, Verdict::Possible)]
         );
+    }
+
+    #[test]
+    fn a_tag_cancels_nothing_in_a_busy_pool_while_the_jobs_statement_may_be_queued() {
+        let tagged = session(1, "pgl.tag", Some(5003));
+        let cases = [
+            (5500, session(2, "psql", Some(100)), Verdict::Likely),
+            (5500, session(2, "pgl.tag", None), Verdict::Likely),
+            (5500, session(2, "psql", None), Verdict::OwnStatement),
+            (9000, session(2, "psql", Some(100)), Verdict::OwnStatement),
+        ];
+        for (ended, other, verdict) in cases {
+            let all = vec![tagged.clone(), other];
+            let found = verdicts_after((JobEnd::Stopped, ended), true, 4990, all);
+            assert_eq!(found, [(1, verdict)]);
+        }
     }
 
     #[test]

@@ -18,6 +18,8 @@ const BEGIN_TIME: Duration = Duration::from_millis(150);
 /// How long a statement can be on its way after the job's death, and after its send.
 pub const IN_FLIGHT: Duration = Duration::from_millis(250);
 const LONGEST_WAY: Duration = Duration::from_millis(1500);
+/// A job that sent this lately may still be in a pool's queue, or be about to get its answer.
+const QUEUE_TIME: Duration = Duration::from_secs(2);
 /// A server whose clock has moved further against ours gives no reason to cancel.
 const LARGEST_DRIFT: Duration = Duration::from_secs(1);
 
@@ -249,10 +251,21 @@ impl<'a> Scene<'a> {
                 .filter(counts);
             let has_too_many = awaited < self.running.len()
                 && each.any(|it| statements.insert(it.id.pid) && statements.len() > awaited);
-            let is_ours = |other: &Session| fitting.contains_key(&other.id.pid);
-            let may_have_inherited_tag = is_tagged
-                && session.link == Link::Unknown
-                && self.sessions.has_unnamed_beside(session, is_ours);
+            let is_ours = |it: &Session| it.has_tag(self.tags) && fitting.contains_key(&it.id.pid);
+            let may_be_queued = !sockets.iter().any(|it| self.is_behind_our_proxy(it.socket))
+                && session.may_have_begun(self.job.ended_at - QUEUE_TIME, self.sessions.read_at);
+            // A client with no name inherits any. In a full pool it gets the job's last backend,
+            // while the job's statement is queued, or runs on another.
+            let suggests_inheritance = |other: &Session| {
+                if may_be_queued {
+                    !other.is_pglock && (other.is_busy || other.has_tag(self.tags))
+                } else {
+                    other.is_busy && (other.name.is_empty() || other.name.contains("pgl."))
+                }
+            };
+            let mut others = self.sessions.beside(session).filter(|it| !is_ours(it));
+            let may_have_inherited_tag =
+                is_tagged && session.link == Link::Unknown && others.any(suggests_inheritance);
             has_too_many || self.hidden().any(|it| counts(&it)) || may_have_inherited_tag
         };
         self.running

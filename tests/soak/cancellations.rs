@@ -39,8 +39,10 @@ fn cancel_jobs(
         let jobs = threads.spawn(|| {
             let mut running = 0;
             for number in 0..count {
-                let statements: String = (0..9)
-                    .map(|_| format!(" -c 'SELECT pg_sleep({}) AS job'", random.f64()))
+                // With short statements, the job often loses its backend to a client in the queue.
+                let longest = if number % 4 == 0 { 0.3 } else { 1.0 };
+                let statements: String = (0..30)
+                    .map(|_| format!(" -c 'SELECT pg_sleep({}) AS job'", random.f64() * longest))
                     .collect();
                 // It logs in and sends its statement when the job does, as under cron.
                 let twin = shell.with("PGUSER", lock_role).start(&format!(
