@@ -210,7 +210,9 @@ impl Containers {
         if self.clients.is_empty() && self.streams.is_empty() {
             self.flags.clear();
         }
-        self.flags.values().flatten().for_each(Flag::drain);
+        for flag in self.flags.values().flatten() {
+            flag.drain();
+        }
         has_lost_track
     }
 }
