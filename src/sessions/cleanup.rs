@@ -80,6 +80,8 @@ pub struct Cleanup {
     /// No wait on weak evidence, or for a server that does not tell, lasts longer.
     ttl: Duration,
     began: Moment,
+    /// When a round last had a session to end or to wait for.
+    had_target_at: Moment,
     search: Search,
     targets: Targets,
     /// Whether the job may have sessions besides.
@@ -146,6 +148,7 @@ impl Cleanup {
             tags,
             ttl,
             began: Moment::now(),
+            had_target_at: Moment::now(),
             search: Search::NotBegun,
             targets: Targets::default(),
             may_miss: false,
@@ -398,10 +401,12 @@ impl Cleanup {
             JobEnd::Stopped => 2 * IN_FLIGHT,
             _ => PATIENCE_AFTER_OWN_END,
         };
-        if self.search == Search::AwaitsClose
+        if !self.targets.all.is_empty() {
+            self.had_target_at = Moment::now();
+        } else if self.search == Search::AwaitsClose
             && !self.told.open_connection
             && !self.told.waiting
-            && self.began.elapsed() > patience
+            && self.had_target_at.elapsed() > patience
         {
             self.told.open_connection = true;
             notify(CleanupNotice::ConnectionStillOpen);
