@@ -8,7 +8,8 @@ use nix::unistd::{getpgrp, tcgetpgrp};
 use super::subject::Subject;
 use super::{Verbosity, holders};
 use crate::duration::brief;
-use crate::list::blocker::Blocker;
+use crate::lock::messages::Progress;
+use crate::nest::client::is_ancestor;
 use crate::notice::Delay;
 use crate::time::Moment;
 
@@ -113,19 +114,13 @@ impl ProgressLine {
         false
     }
 
-    pub fn show(
-        &mut self,
-        subject: &Subject,
-        position: Option<usize>,
-        location: &str,
-        blocker: Option<&Blocker>,
-        is_ancestor: bool,
-    ) {
+    pub fn show(&mut self, subject: &Subject, progress: &Progress) {
         if !std::mem::take(&mut self.has_asked) {
             return;
         }
-        let sentence = holders::in_the_way(subject, location, blocker);
-        if is_ancestor && !self.told_of_ancestor {
+        let blocker = progress.blocker.as_deref();
+        let sentence = holders::in_the_way(subject, &progress.location, blocker);
+        if blocker.is_some_and(|it| is_ancestor(&it.client)) && !self.told_of_ancestor {
             self.told_of_ancestor = true;
             super::error(format_args!(
                 "{sentence}; this command runs under that pglock but cannot reach it, as from \
@@ -137,7 +132,8 @@ impl ProgressLine {
             self.due = self.first_due(subject);
             return;
         }
-        let queue = position
+        let queue = progress
+            .position
             .map(|position| format!(", #{position} in line"))
             .unwrap_or_default();
         if is_watched() {

@@ -4,7 +4,7 @@ use super::messages;
 use super::progress::ProgressLine;
 use super::subject::Subject;
 use super::systemd::Systemd;
-use crate::list::blocker::Blocker;
+use crate::lock::messages::Progress;
 use crate::notice::Notice;
 use crate::time::Moment;
 
@@ -46,16 +46,10 @@ impl RunReport {
             .is_some_and(|progress| progress.tick(&self.subject) || for_systemd)
     }
 
-    pub fn describe(
-        &mut self,
-        position: Option<usize>,
-        location: &str,
-        blocker: Option<&Blocker>,
-        is_ancestor: bool,
-    ) {
-        if let Some(progress) = &mut self.progress {
-            progress.show(&self.subject, position, location, blocker, is_ancestor);
-            self.systemd.waiting(&self.subject, location, blocker);
+    pub fn describe(&mut self, progress: &Progress) {
+        if let Some(line) = &mut self.progress {
+            line.show(&self.subject, progress);
+            self.systemd.waiting(&self.subject, progress);
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::holders;
 use super::subject::Subject;
 use crate::duration::brief;
-use crate::list::blocker::Blocker;
+use crate::lock::messages::Progress;
 use crate::notice::Notice;
 use crate::sys::{self, Datagram};
 use crate::time::Moment;
@@ -71,11 +71,9 @@ impl Systemd {
         is_due
     }
 
-    pub fn waiting(&mut self, subject: &Subject, location: &str, blocker: Option<&Blocker>) {
-        self.set_status(format!(
-            "waiting: {}",
-            holders::in_the_way(subject, location, blocker)
-        ));
+    pub fn waiting(&mut self, subject: &Subject, progress: &Progress) {
+        let holder = holders::in_the_way(subject, &progress.location, progress.blocker.as_deref());
+        self.set_status(format!("waiting: {holder}"));
     }
 
     pub fn hear(&mut self, subject: &Subject, notice: &Notice) {

@@ -24,8 +24,7 @@ use crate::job::pause::Pause;
 use crate::job::processes::Top;
 use crate::job::signals::{Inherited, Recipient, Signals};
 use crate::job::spared::{OwnServer, Spared};
-use crate::lock::messages::{LockEvent, Order, Progress};
-use crate::nest::client::is_ancestor;
+use crate::lock::messages::{LockEvent, Order};
 use crate::nest::info::{LockInfo, ScriptHold};
 use crate::nest::socket::ControlSocket;
 use crate::notice::Notice;
@@ -305,17 +304,8 @@ impl<'a> Monitor<'a> {
             self.find_server();
             self.publish_spared();
         }
-        if let LockEvent::Waiting(Progress {
-            position,
-            location,
-            blocker,
-        }) = &event
-        {
-            let is_ancestor = blocker
-                .as_ref()
-                .is_some_and(|blocker| is_ancestor(&blocker.client));
-            self.report
-                .describe(*position, location, blocker.as_deref(), is_ancestor);
+        if let LockEvent::Waiting(progress) = &event {
+            self.report.describe(progress);
         }
         self.pending.push(Event::Lock(event));
     }
