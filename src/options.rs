@@ -80,6 +80,14 @@ impl LockOptions {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobKind {
+    Command,
+    /// This and the next are what `--hold` follows.
+    Script,
+    InteractiveShell,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct JobOptions {
     pub min_hold: Duration,

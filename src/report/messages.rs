@@ -5,13 +5,13 @@ use std::os::unix::process::ExitStatusExt;
 
 use super::Verbosity;
 use super::holders::{client, in_the_way};
-use super::subject::{JobKind, Subject};
+use super::subject::Subject;
 use crate::backend::sql::join;
 use crate::connecting::ConnectNotice;
 use crate::duration::brief;
 use crate::lease::Lease;
 use crate::notice::{Delay, Doubt, KillReason, Notice, Step};
-use crate::options::Once;
+use crate::options::{JobKind, Once};
 use crate::outcome::{LossReason, shell_status};
 use crate::record::row::PastRun;
 use crate::sessions::cleanup::CleanupNotice;

@@ -1,7 +1,7 @@
 //! What the messages of a run are about.
 
 use crate::lease::Lease;
-use crate::options::{LockOptions, Once};
+use crate::options::{JobKind, LockOptions, Once};
 use crate::time::WaitPolicy;
 
 pub struct Subject {
@@ -18,13 +18,6 @@ pub struct Subject {
     pub once: Option<Once>,
     /// Whether it is a cron job, which waits only for other hosts to decide who runs it.
     pub waits_in_silence: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum JobKind {
-    Command,
-    Script,
-    InteractiveShell,
 }
 
 impl Subject {

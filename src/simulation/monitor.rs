@@ -12,12 +12,13 @@ use crate::job::command_line::DockerCommand;
 use crate::job::signals::Origin;
 use crate::lock::messages::{LockEvent, Order, Task};
 use crate::notice::{Notice, Step};
+use crate::options::JobKind;
 use crate::outcome::Outcome;
 use crate::record::row::Ending;
 use crate::sessions::cleanup::CleanupNotice;
 use crate::sessions::evidence::JobSockets;
 use crate::supervisor::lock_handle::{LockHandle, System, WorkerHandle};
-use crate::supervisor::machine::{Action, Event, Machine, Policy, WorkKind};
+use crate::supervisor::machine::{Action, Event, Machine, Policy};
 use crate::time::WaitPolicy;
 
 impl World {
@@ -27,9 +28,8 @@ impl World {
             lock: contender.options().clone(),
             job: contender.job_options,
             ignored: Vec::new(),
-            work: WorkKind::Command {
-                at_terminal: contender.is_at_terminal,
-            },
+            kind: JobKind::Command,
+            is_at_terminal: contender.is_at_terminal,
         };
         contender.machine = Some(Machine::new(policy.clone()));
         contender.arrived_at = self.now;

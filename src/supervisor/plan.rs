@@ -3,14 +3,14 @@
 use std::process::ExitStatus;
 use std::sync::Arc;
 
-use super::machine::{self, Policy};
+use super::machine::Policy;
 use crate::backend::redial::Login;
 use crate::invocation::Invocation;
-use crate::options::{CommandLine, JobOptions};
+use crate::options::{CommandLine, JobKind, JobOptions};
 use crate::outcome::{Outcome, shell_status};
 use crate::record::row::Ending;
 use crate::report::log::{LogEntry, RunLog};
-use crate::report::subject::{JobKind, Subject};
+use crate::report::subject::Subject;
 use crate::script::follow::Script;
 
 pub struct Plan {
@@ -31,16 +31,14 @@ impl Plan {
         outcome.status(self.invocation.options.busy_status)
     }
 
-    pub(super) fn policy(&self, at_terminal: bool, ignored: Vec<i32>) -> Policy {
-        let work = match self.work {
-            Work::Command(_) => machine::WorkKind::Command { at_terminal },
-            Work::Script(_) => machine::WorkKind::Script,
-        };
+    pub(super) fn policy(&self, has_terminal: bool, ignored: Vec<i32>) -> Policy {
+        let kind = self.subject().job;
         Policy {
             lock: self.invocation.options.clone(),
             job: self.job,
             ignored,
-            work,
+            kind,
+            is_at_terminal: has_terminal && kind == JobKind::Command,
         }
     }
 

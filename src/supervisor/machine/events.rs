@@ -8,7 +8,7 @@ use crate::job::programs::Program;
 use crate::job::signals::{Received, Recipient};
 use crate::lock::messages::{LockEvent, Release};
 use crate::notice::{Notice, Step};
-use crate::options::{JobOptions, LockOptions};
+use crate::options::{JobKind, JobOptions, LockOptions};
 use crate::outcome::{Failure, Outcome};
 use crate::sessions::evidence::JobEnd;
 use crate::time::Moment;
@@ -20,16 +20,9 @@ pub struct Policy {
     pub job: JobOptions,
     /// The signals that pglock was started with ignored.
     pub ignored: Vec<i32>,
-    pub work: WorkKind,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WorkKind {
-    /// At a terminal the command shares the caller's process group, and so gets the terminal's
-    /// signals.
-    Command { at_terminal: bool },
-    /// `--hold`.
-    Script,
+    pub kind: JobKind,
+    /// Whether a command shares the caller's process group, and so gets the terminal's signals.
+    pub is_at_terminal: bool,
 }
 
 #[derive(Clone, Debug)]

@@ -4,9 +4,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use super::events::{Action, WorkKind};
+use super::events::Action;
 use super::state::{JobState, Lock, Machine, ParentSync, earliest};
 use crate::notice::Notice;
+use crate::options::JobKind;
 use crate::outcome::{Failure, LossReason, Outcome};
 use crate::time::Moment;
 
@@ -17,7 +18,7 @@ impl Machine {
     pub(super) fn advance_job(&mut self, now: Moment) {
         match self.job {
             JobState::NotStarted => self.consider_starting(now),
-            JobState::Running { .. } if self.policy.work == WorkKind::Script => {
+            JobState::Running { .. } if self.policy.kind != JobKind::Command => {
                 self.watch_script(now)
             }
             JobState::Running { .. } => self.watch_command(now),
@@ -67,18 +68,14 @@ impl Machine {
     fn start_job(&mut self, now: Moment) {
         self.report(Notice::Locked);
         self.actions.push(Action::StartJob);
-        if self.is_at_terminal() {
+        if self.policy.is_at_terminal {
             self.sync_with_parent();
         }
         self.run.started = true;
         self.run.runs_until = self.policy.job.max_runtime.map(|limit| now + limit);
         self.job = JobState::Running {
-            in_sync: !self.is_at_terminal(),
+            in_sync: !self.policy.is_at_terminal,
         };
-    }
-
-    pub(super) fn is_at_terminal(&self) -> bool {
-        self.policy.work == WorkKind::Command { at_terminal: true }
     }
 
     fn watch_script(&mut self, now: Moment) {
@@ -157,7 +154,9 @@ impl Machine {
             return self.stop(now, Outcome::Ran(status));
         }
         // Safeguard: a Ctrl-C that is still on its way through the parent is waited for.
-        if matches!(sync, ParentSync::NotAsked) && (self.is_at_terminal() || !self.run.tree_empty) {
+        if matches!(sync, ParentSync::NotAsked)
+            && (self.policy.is_at_terminal || !self.run.tree_empty)
+        {
             self.sync_with_parent();
             self.job = JobState::Exited {
                 status,

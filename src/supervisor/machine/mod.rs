@@ -22,7 +22,7 @@ mod stop;
 use crate::notice::Notice;
 use crate::outcome::{LossReason, Outcome};
 use crate::time::Moment;
-pub use events::{Action, Event, Keep, Policy, WorkKind};
+pub use events::{Action, Event, Keep, Policy};
 pub use state::Machine;
 pub use stop::READ_BEFORE_SIGNAL;
 

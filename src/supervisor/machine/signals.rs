@@ -5,12 +5,13 @@ use std::process::ExitStatus;
 
 use libc::{SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGTERM};
 
-use super::events::{Action, WorkKind};
+use super::events::Action;
 use super::state::{JobState, Machine};
 use crate::job::signals::{
     COPY_WINDOW, IGNORED_BY_DEFAULT, Origin, Received, Recipient, TERMINATING,
 };
 use crate::notice::Notice;
+use crate::options::JobKind;
 use crate::outcome::Outcome;
 use crate::time::Moment;
 
@@ -26,7 +27,7 @@ impl Machine {
             self.ask_paused_job_to_end(now, signal.number);
         }
         match self.job {
-            JobState::Running { in_sync, .. } if self.policy.work != WorkKind::Script => {
+            JobState::Running { in_sync, .. } if self.policy.kind == JobKind::Command => {
                 self.signal_command(now, signal, in_sync);
             }
             JobState::Running { .. }
@@ -114,7 +115,7 @@ impl Machine {
             return self.stop(now, Outcome::Stopped(ExitStatus::from_raw(signal.number)));
         }
         // The terminal has already sent it to the whole foreground group.
-        let mut is_delivered = signal.origin == Origin::Terminal && self.is_at_terminal();
+        let mut is_delivered = signal.origin == Origin::Terminal && self.policy.is_at_terminal;
         // Safeguard: a Ctrl-C from before the command started is forwarded.
         if !in_sync {
             is_delivered = false;
@@ -150,7 +151,7 @@ impl Machine {
 
     pub(super) fn on_parent_died(&mut self, now: Moment) {
         // Once `--hold` has returned, the parent only stands by in case the monitor dies.
-        if self.policy.work != WorkKind::Script || !self.run.started {
+        if self.policy.kind == JobKind::Command || !self.run.started {
             self.shutdown = Some(SIGKILL);
             self.hurry_release(now);
         }
