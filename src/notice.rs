@@ -9,12 +9,6 @@ use crate::outcome::LossReason;
 use crate::record::row::{PastRun, Unfinished};
 use crate::sessions::cleanup::CleanupNotice;
 
-#[derive(Clone, Debug)]
-pub struct Step {
-    pub name: String,
-    pub pid: i32,
-}
-
 /// Why a job is paused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Doubt {
@@ -120,9 +114,9 @@ pub enum Notice {
     JobStopped,
 
     // After the job.
-    /// The processes that a failed command has left in its session.
-    WaitingForSteps(Vec<Step>),
-    StepsLeft(Vec<Step>),
+    /// Both name the processes that a failed command has left in its session.
+    WaitingForSteps(String),
+    StepsLeft(String),
     Cleanup(CleanupNotice),
     /// The same before the job, of the sessions that earlier runs have left.
     EarlierCleanup(CleanupNotice),

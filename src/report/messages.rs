@@ -10,7 +10,7 @@ use crate::backend::sql::join;
 use crate::connecting::ConnectNotice;
 use crate::duration::brief;
 use crate::lease::Lease;
-use crate::notice::{Delay, Doubt, KillReason, Notice, Step};
+use crate::notice::{Delay, Doubt, KillReason, Notice};
 use crate::options::{JobKind, Once};
 use crate::outcome::{LossReason, shell_status};
 use crate::record::row::PastRun;
@@ -296,15 +296,13 @@ fn wording(subject: &Subject, notice: &Notice) -> String {
         Notice::JobStopped => "stopped the job".into(),
 
         Notice::WaitingForSteps(steps) => format!(
-            "the command has failed, and has left {} running; keeping {lock} until that ends, for \
+            "the command has failed, and has left {steps} running; keeping {lock} until that ends, for \
              at most {}, or until a signal",
-            name_steps(steps),
             brief(lease.ttl)
         ),
         Notice::StepsLeft(steps) => format!(
-            "letting go of {lock} although {} still runs; --wait-all waits for all that a job \
-             leaves, and a daemon that is started with setsid is not waited for",
-            name_steps(steps)
+            "letting go of {lock} although {steps} still runs; --wait-all waits for all that a job \
+             leaves, and a daemon that is started with setsid is not waited for"
         ),
         Notice::Cleanup(notice) => cleanup(lease, notice, "the job", SECOND_SIGNAL),
         Notice::EarlierCleanup(notice) => cleanup(lease, notice, "an earlier run", "a signal"),
@@ -432,16 +430,6 @@ fn killed(subject: &Subject, reason: KillReason) -> String {
         KillReason::StopSignal => "that is its --signal".into(),
     };
     format!("sent KILL to the job, because {why}")
-}
-
-fn name_steps(steps: &[Step]) -> String {
-    let first = steps
-        .first()
-        .map(|it| format!("{} (pid {})", it.name, it.pid));
-    match steps.len() {
-        0 | 1 => first.unwrap_or_default(),
-        count => format!("{} with {} more", first.unwrap_or_default(), count - 1),
-    }
 }
 
 fn what_is_paused(subject: &Subject) -> String {

@@ -11,7 +11,7 @@ use super::world::{Happening, LAST_CALL, World, millis};
 use crate::job::command_line::DockerCommand;
 use crate::job::signals::Origin;
 use crate::lock::messages::{LockEvent, Order, Task};
-use crate::notice::{Notice, Step};
+use crate::notice::Notice;
 use crate::options::JobKind;
 use crate::outcome::Outcome;
 use crate::record::row::Ending;
@@ -102,13 +102,9 @@ impl World {
             any,
             proxies: Vec::from_iter(any.then_some(DockerCommand::StopsContainers)),
         };
-        let step = Step {
-            name: "step".into(),
-            pid: 1,
-        };
         let has_step =
             self.contenders[who].job.has_descendants && self.contenders[who].job.has_failed;
-        let steps = Event::Steps(Vec::from_iter(has_step.then_some(step)));
+        let steps = Event::Steps(if has_step { "step" } else { "" }.into());
         for event in events.into_iter().chain([container, steps, Event::Tick]) {
             let Some(machine) = &mut self.contenders[who].machine else {
                 return;

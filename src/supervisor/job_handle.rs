@@ -17,7 +17,6 @@ use crate::job::processes::{Processes, Purpose, Top};
 use crate::job::programs::Program;
 use crate::job::spared::Spared;
 use crate::nest::info::LockInfo;
-use crate::notice::Step;
 use crate::report::systemd;
 use crate::sessions::evidence::{JobEnd, JobSockets};
 use crate::sessions::sockets::reader::Reader;
@@ -148,18 +147,17 @@ impl JobHandle {
         events
     }
 
-    pub fn steps(&mut self, until: Option<Moment>) -> Event {
-        let describe = |process: Process| Step {
-            name: sys::process_name(process.pid).unwrap_or("a process".into()),
-            pid: process.pid.as_raw(),
+    /// Names the first step, and counts the others. It is empty if there are none.
+    pub fn steps(&mut self, until: Option<Moment>) -> String {
+        let steps = self.processes.steps(until);
+        let Some(Process { pid, .. }) = steps.first().copied() else {
+            return String::new();
         };
-        Event::Steps(
-            self.processes
-                .steps(until)
-                .into_iter()
-                .map(describe)
-                .collect(),
-        )
+        let name = sys::process_name(pid).unwrap_or("a process".into());
+        match steps.len() - 1 {
+            0 => format!("{name} (pid {pid})"),
+            others => format!("{name} (pid {pid}) with {others} more"),
+        }
     }
 
     /// A signal may close the job's sockets, so they are read first. The job is frozen meanwhile,

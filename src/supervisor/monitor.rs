@@ -245,7 +245,7 @@ impl<'a> Monitor<'a> {
         if let Some(job) = &mut self.job
             && self.machine.looks_for_steps()
         {
-            self.pending.push(job.steps(busy_until));
+            self.pending.push(Event::Steps(job.steps(busy_until)));
         }
         if let Some(relay) = &mut self.notify_relay {
             relay.pass_on();

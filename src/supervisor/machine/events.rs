@@ -7,7 +7,7 @@ use crate::job::command_line::DockerCommand;
 use crate::job::programs::Program;
 use crate::job::signals::{Received, Recipient};
 use crate::lock::messages::{LockEvent, Release};
-use crate::notice::{Notice, Step};
+use crate::notice::Notice;
 use crate::options::{JobKind, JobOptions, LockOptions};
 use crate::outcome::{Failure, Outcome};
 use crate::sessions::evidence::JobEnd;
@@ -57,8 +57,8 @@ pub enum Event {
     },
     /// A Docker client has ended, and its container cannot be followed.
     LostTrackOfContainer,
-    /// The processes that are left in the command's session.
-    Steps(Vec<Step>),
+    /// Words for the processes that are left in the command's session, or none if none is.
+    Steps(String),
     /// Whether any nested pglock is connected.
     NestedClients(bool),
     UnlockRequested,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::events::{Action, Policy};
 use crate::job::command_line::DockerCommand;
 use crate::job::signals::{Recipient, RequestsToEnd};
-use crate::notice::{KillReason, Notice, Step};
+use crate::notice::{KillReason, Notice};
 use crate::outcome::{LossReason, Outcome};
 use crate::sessions::evidence::JobEnd;
 use crate::time::Moment;
@@ -84,7 +84,7 @@ pub(super) struct Run {
     /// The wait for steps counts from here, however often a nested pglock interrupts it.
     pub(super) failed_at: Option<Moment>,
     /// `None` until the first look.
-    pub(super) steps: Option<Vec<Step>>,
+    pub(super) steps: Option<String>,
     pub(super) nested_clients: bool,
     pub(super) unlock_requested: bool,
 }
