@@ -1,6 +1,7 @@
 //! The measurements of `scripts/bench`, which sets up the servers and the PATH.
 
 mod exits;
+mod features;
 #[allow(
     dead_code,
     clippy::disallowed_methods,
@@ -402,6 +403,9 @@ fn main() {
             5,
             drain_pooled,
         );
+    }
+    if wanted("features") {
+        features::measure();
     }
     if wanted("exit") {
         exits::measure();
