@@ -66,7 +66,7 @@ pub trait Locks {
     /// Takes the whole set or nothing. Returns the slot that it won, which is 0 for a set without
     /// slots.
     fn take(&mut self, set: &LockSet, mode: AcquireMode) -> Result<Option<u32>, DbError>;
-    fn is_available(&mut self, set: &LockSet) -> Result<bool, DbError>;
+    fn availability(&mut self, set: &LockSet) -> Result<Availability, DbError>;
     /// Whether an earlier holder is taking one of the keys back.
     fn is_reclaimed(&mut self, keys: &[Key]) -> Result<bool, DbError>;
     /// Who has these keys.
@@ -210,6 +210,14 @@ pub struct Connected<'a> {
     pub slot: Option<u32>,
     /// False if it also saw that no session has the tag of an earlier run.
     pub may_have_earlier_sessions: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Availability {
+    Free,
+    Held,
+    /// It is held, and somebody has the low marker. That may be a waiter that has only just won.
+    Contended,
 }
 
 /// A place in the line for a key.

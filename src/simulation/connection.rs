@@ -18,8 +18,8 @@ use crate::list::inspect::Whom;
 use crate::lock::announcement::Announcement;
 use crate::lock::messages::OwnLock;
 use crate::lock::server::{
-    Check, Claim, HolderPoll, Holding, Joining, Locks, Notifications, Probe, Reclaiming, Server,
-    Starting, Ticket, Waiting, Watch,
+    Availability, Check, Claim, HolderPoll, Holding, Joining, Locks, Notifications, Probe,
+    Reclaiming, Server, Starting, Ticket, Waiting, Watch,
 };
 use crate::record::trust::Record;
 use crate::sessions::cleanup::CleanupProgress;
@@ -49,8 +49,11 @@ impl Locks for ModelServer<'_> {
         self.ask_with_record(|world, pid| world.database.take(pid, set, mode))
     }
 
-    fn is_available(&mut self, set: &LockSet) -> Result<bool, DbError> {
-        self.ask(|world, pid| world.database.available(pid, set).is_some())
+    fn availability(&mut self, set: &LockSet) -> Result<Availability, DbError> {
+        self.ask(|world, pid| match world.database.available(pid, set) {
+            Some(_) => Availability::Free,
+            None => Availability::Held,
+        })
     }
 
     fn is_reclaimed(&mut self, keys: &[Key]) -> Result<bool, DbError> {

@@ -70,6 +70,30 @@ fn in_transaction_mode_a_waiter_stays_logged_in() {
 
 #[test]
 #[ignore = "needs PgBouncer"]
+fn a_waiter_polls_sooner_only_a_few_times_and_keeps_no_marker_under_its_job() {
+    let server = Server::start();
+    let pooler = Pooler::start(&server, "transaction", 3);
+    let relay = Relay::to(pooler.port);
+    let _holder = server.hold("1", "first");
+    // It has the low marker all the time.
+    let _direct = server.queue("pglock 1 true");
+    let shell = server.over_tcp(relay.port).with("PGSSLMODE", "disable");
+    let _waiter = shell.start("pglock -q 1 gate second");
+    until("the quick polls", || relay.queries() > 20);
+    let (began, before) = (std::time::Instant::now(), relay.queries());
+    until("more polls", || relay.queries() > before + 5);
+    assert!(began.elapsed() >= seconds(1));
+
+    server.open("first");
+    server.await_file("second.in");
+    server.await_sql(
+        "SELECT count(*) FROM pg_locks WHERE classid = x'70676C00'::int",
+        0,
+    );
+}
+
+#[test]
+#[ignore = "needs PgBouncer"]
 fn statement_mode_is_refused() {
     let server = Server::start();
     let pooler = Pooler::start(&server, "statement", 3);

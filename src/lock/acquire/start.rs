@@ -11,6 +11,7 @@ use super::waiter::Waiter;
 use crate::connecting::{DbError, DbErrorKind, Wake};
 use crate::key::set::{LockSet, Sharing};
 use crate::lock::messages::{LockEvent, OwnLock};
+use crate::lock::server::Availability;
 use crate::notice::{Delay, Notice};
 use crate::record::own::OwnRows;
 use crate::sessions::cleanup::CleanupProgress;
@@ -276,7 +277,7 @@ fn hand_on_wait(attempt: &mut Attempt<'_>, win: &Win) -> Result<(), DbError> {
         let alone = LockSet::new(&[run.key], Sharing::Exclusive);
         // Another winner of a shared key would count the shorter lease from its own, earlier win.
         // Safeguard: a wait is handed on only if nobody else is in it.
-        if may_have_company && !attempt.server.is_available(&alone)? {
+        if may_have_company && attempt.server.availability(&alone)? != Availability::Free {
             continue;
         }
         remaining.push(run);

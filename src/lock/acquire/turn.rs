@@ -14,7 +14,7 @@ use crate::backend::sql::AcquireMode;
 use crate::connecting::{DbError, Wake};
 use crate::key::set::LockSet;
 use crate::lock::messages::{LockEvent, Progress};
-use crate::lock::server::Joining;
+use crate::lock::server::{Availability, Joining};
 use crate::nest::loans::Borrowing;
 use crate::notice::Notice;
 use crate::time::Moment;
@@ -26,6 +26,8 @@ const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
 const JOIN_PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_secs(2)];
 /// The test of whether a pooler shares its backends can give a wrong "no" among other clients.
 const POOLER_TESTS: u32 = 4;
+/// How often in one wait a waiter polls again soon, because another has only just got the key.
+const QUICK_POLLS: u32 = 8;
 /// Reading `pg_locks` is too costly to do for each redraw of the progress line.
 const DESCRIPTION_LIFETIME: Duration = Duration::from_secs(3);
 
@@ -187,7 +189,8 @@ impl Waiter<'_> {
             self.read_notifications(attempt)?;
             if attempt.queue.as_ref().is_some_and(Queue::is_our_turn) {
                 // A transaction gets no notifications, so the release has to be heard before one begins.
-                let may_try = !self.options().xact || attempt.server.is_available(&attempt.set)?;
+                let may_try = !self.options().xact
+                    || attempt.server.availability(&attempt.set)? == Availability::Free;
                 if may_try && let Some(held) = attempt.take(AcquireMode::Try)? {
                     return Ok(Some(Waited::Won(held)));
                 }
@@ -247,14 +250,18 @@ impl Waiter<'_> {
     /// Waits with no state on the server, as a client of a pooler must.
     fn keep_polling(&mut self, attempt: &mut Attempt<'_>) -> Result<Option<Waited>, AcquireError> {
         // Waiters that came together must not all poll together, and then all sleep.
-        let mut first_pause = Some(POLL.mul_f64(fastrand::f64()));
+        let mut short_pause = Some(POLL.mul_f64(fastrand::f64()));
+        let mut quick_polls = 0..QUICK_POLLS;
         loop {
             if let Some(held) = self.take_if_available(attempt)? {
                 return Ok(Some(Waited::Won(held)));
             }
+            if self.availability != Availability::Held && quick_polls.next().is_some() {
+                short_pause = Some((POLL / 4).mul_f64(fastrand::f64()));
+            }
             let until = self
                 .next_poll()
-                .capped(first_pause.take().map(|pause| self.now() + pause))
+                .capped(short_pause.take().map(|pause| self.now() + pause))
                 .capped(self.watch_holder(attempt)?);
             self.idle(attempt, until)?;
             if self.has_outer_holder_appeared(attempt) {
@@ -277,7 +284,8 @@ impl Waiter<'_> {
     }
 
     fn take_if_available(&mut self, attempt: &mut Attempt<'_>) -> Result<Option<LockSet>, DbError> {
-        if !attempt.server.is_available(&attempt.set)? {
+        self.availability = attempt.server.availability(&attempt.set)?;
+        if self.availability != Availability::Free {
             self.available_since = None;
             return Ok(None);
         }

@@ -9,6 +9,7 @@ use super::predecessors::Predecessors;
 use super::retry::Retry;
 use crate::invocation::RunId;
 use crate::lock::messages::Progress;
+use crate::lock::server::Availability;
 use crate::lock::worker::Worker;
 use crate::options::LockOptions;
 use crate::record::own::OwnRows;
@@ -24,6 +25,8 @@ pub struct Waiter<'a> {
     /// Whether the pooler takes its backend away from an idle client, and how often that was tested.
     pub pooler_shares: bool,
     pub pooler_tests: u32,
+    /// What the last poll found.
+    pub availability: Availability,
     /// Since when the lock has been free for us, and left to a waiter that came first.
     pub available_since: Option<Moment>,
     /// The last answer to the monitor's question who is in the way, and when it was made.
@@ -53,6 +56,7 @@ impl<'a> Waiter<'a> {
             unstarted: None,
             pooler_shares: false,
             pooler_tests: 0,
+            availability: Availability::Held,
             available_since: None,
             description: None,
             told_of_crowding: false,

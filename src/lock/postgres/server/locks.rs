@@ -15,7 +15,7 @@ use crate::key::set::LockSet;
 use crate::list::entry::Entry;
 use crate::list::inspect::{self, Whom};
 use crate::lock::announcement::Announcement;
-use crate::lock::server::Locks;
+use crate::lock::server::{Availability, Locks};
 use crate::sessions::cleanup;
 
 impl Locks for RealServer<'_> {
@@ -32,11 +32,19 @@ impl Locks for RealServer<'_> {
         Ok(slot)
     }
 
-    fn is_available(&mut self, set: &LockSet) -> Result<bool, DbError> {
-        let sql = format!("SELECT {} AS available, {RECORD}", sql::is_available(set));
+    fn availability(&mut self, set: &LockSet) -> Result<Availability, DbError> {
+        let sql = format!(
+            "SELECT CASE WHEN {} THEN 'free' WHEN {} THEN 'held' END AS state, {RECORD}",
+            sql::is_available(set),
+            sql::is_free(set.all_keys()[0].low_marker(), false)
+        );
         let answer = self.backend.query(&sql, Then::Unchanged)?;
         self.note_record(&answer);
-        Ok(answer.is_true("available"))
+        Ok(match answer.text("state") {
+            Some("free") => Availability::Free,
+            Some(_) => Availability::Held,
+            None => Availability::Contended,
+        })
     }
 
     fn is_reclaimed(&mut self, keys: &[Key]) -> Result<bool, DbError> {
@@ -127,7 +135,12 @@ pub fn take(backend: &mut Backend, set: &LockSet, mode: AcquireMode) -> Result<A
             may_take_on_pooled_backend(set)
         );
     }
-    let sql = format!("SELECT {take} AS slot, {RECORD}");
+    let mut sql = format!("SELECT {take} AS slot, {RECORD}");
+    // Until this transaction is renewed, that tells the waiters that poll that their line is moving.
+    if is_pooled && mode == AcquireMode::Try {
+        let marker = set.all_keys()[0].low_marker();
+        sql += &format!(", {}", sql::call("try_advisory_xact_lock", marker, true));
+    }
     // No error undoes a session lock, so that needs no savepoint.
     let then = if backend.in_transaction() && !backend.locks_in_transaction {
         Then::Unchanged
