@@ -351,7 +351,7 @@ impl Backend {
             Err(mut error) => {
                 // A failed write has given the transaction an id, which holds VACUUM back.
                 if error.is_rejection && self.in_transaction {
-                    allow_rejection(self.query("", Then::Renew).map(drop))?;
+                    allow_rejection(self.query("", Then::Renew))?;
                 }
                 // Somebody's cancel may have come after the commit.
                 error.may_have_committed = stays_open && is_timely && error.is_cancel();
@@ -395,10 +395,7 @@ impl Backend {
 
     /// [`Self::guarded`], with `None` for a rejection.
     pub fn optional(&mut self, sql: &str, timeout: Duration) -> Result<Option<Answer>, DbError> {
-        match self.guarded(sql, timeout) {
-            Err(error) if error.is_rejection => Ok(None),
-            answer => answer.map(Some),
-        }
+        allow_rejection(self.guarded(sql, timeout))
     }
 
     /// [`Self::query`], for statements that notify. If a notification fails, its commit is rolled

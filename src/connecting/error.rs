@@ -151,9 +151,9 @@ impl Display for DbError {
 impl std::error::Error for DbError {}
 
 /// For a statement that can be done without: only a failure of the connection is an error.
-pub fn allow_rejection(result: Result<(), DbError>) -> Result<(), DbError> {
+pub fn allow_rejection<T>(result: Result<T, DbError>) -> Result<Option<T>, DbError> {
     match result {
-        Err(error) if error.is_rejection => Ok(()),
-        result => result,
+        Err(error) if error.is_rejection => Ok(None),
+        result => result.map(Some),
     }
 }

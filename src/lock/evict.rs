@@ -10,7 +10,7 @@ use std::time::Duration;
 use crate::backend::session::CLEAR_NAME;
 use crate::backend::sql::{self, LOCKS, THIS_DATABASE, is_superuser};
 use crate::backend::transaction::{Backend, Then};
-use crate::connecting::{DbError, DbErrorKind};
+use crate::connecting::{DbError, DbErrorKind, allow_rejection};
 use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::derived::EVICT_CHANNEL;
@@ -207,11 +207,10 @@ impl Evictor<'_> {
     }
 
     fn drop_finished(&mut self, runs: &mut Vec<Unfinished>) -> Result<(), DbError> {
-        match others::unfinished_runs(self.backend, &[self.key], LISTING_TIMEOUT) {
+        let now = others::unfinished_runs(self.backend, &[self.key], LISTING_TIMEOUT);
+        if let Some(now) = allow_rejection(now)? {
             // A missing row is written again under another number, with the same mark.
-            Ok(now) => runs.retain(|run| now.iter().any(|it| it.run.mark() == run.run.mark())),
-            Err(error) if error.is_rejection => {}
-            Err(error) => return Err(error),
+            runs.retain(|run| now.iter().any(|it| it.run.mark() == run.run.mark()));
         }
         Ok(())
     }

@@ -250,10 +250,10 @@ impl<'a> Reclaimer<'a, '_> {
 
     /// Has these pglocks leave the server's queue. They return once nobody reclaims.
     fn cancel(&mut self, pglocks: &[i32]) -> Result<(), DbError> {
-        if pglocks.is_empty() {
-            return Ok(());
+        if !pglocks.is_empty() {
+            allow_rejection(self.server.cancel(pglocks))?;
         }
-        allow_rejection(self.server.cancel(pglocks))
+        Ok(())
     }
 
     fn tell_of_taker(&mut self) -> Result<(), DbError> {

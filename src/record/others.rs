@@ -7,7 +7,7 @@ use super::row::{Reading, Unfinished, awaited_by};
 use super::trust::Record;
 use crate::backend::sql::join;
 use crate::backend::transaction::Backend;
-use crate::connecting::{Answer, DbError, Row};
+use crate::connecting::{Answer, DbError, Row, allow_rejection};
 use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::set::LockSet;
@@ -186,10 +186,8 @@ pub fn note_waits(backend: &mut Backend, entries: &mut [Entry]) -> Result<(), Db
     if keys.is_empty() {
         return Ok(());
     }
-    let runs = match unfinished_runs(backend, &keys, Duration::from_secs(2)) {
-        Err(error) if error.is_rejection => return Ok(()),
-        runs => runs?,
-    };
+    let runs = unfinished_runs(backend, &keys, Duration::from_secs(2));
+    let runs = allow_rejection(runs)?.unwrap_or_default();
     for entry in entries.iter_mut().filter(|it| is_here(it)) {
         entry.waits_for = awaited_by(entry, &holders, &runs).map(|run| run.description.clone());
     }

@@ -93,7 +93,7 @@ impl Waiter<'_> {
             }
         }
         let runs: Vec<RunId> = win.unfinished.iter().map(|run| run.run).collect();
-        allow_rejection(attempt.server.wait_out(record, &runs))
+        allow_rejection(attempt.server.wait_out(record, &runs)).map(drop)
     }
 
     /// Ends the rows of a job that did not start after all.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::RealServer;
 use crate::backend::sql::{self, BACKEND_START, NOW, RECORD};
 use crate::backend::transaction::{Backend, Then, statement_timeout};
-use crate::connecting::DbError;
+use crate::connecting::{DbError, allow_rejection};
 use crate::key::Key;
 use crate::key::derived::{EVICT_CHANNEL, FIRST_TIMESTAMP, TICKET_STEP, TIMESTAMP_PERIOD};
 use crate::list::identity::keepalive;
@@ -205,11 +205,10 @@ fn take_timestamps(
         sql::join(locks, ", "),
         lock.taken_at.elapsed().as_secs_f64()
     );
-    let number = match backend.query(&sql, Then::Keep) {
-        Ok(answer) => answer.get("number")?,
-        Err(error) if error.is_rejection => return Ok(Vec::new()),
-        Err(error) => return Err(error),
+    let Some(answer) = allow_rejection(backend.query(&sql, Then::Keep))? else {
+        return Ok(Vec::new());
     };
+    let number = answer.get("number")?;
     let timestamps: Vec<Key> = keys.iter().map(|key| key.member(number)).collect();
     if in_transaction {
         backend.add_transaction_locks(timestamps.iter().map(|&key| (key, true)));
