@@ -1,6 +1,6 @@
 //! File descriptors.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
@@ -9,6 +9,8 @@ use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{dup2_stdin, dup2_stdout, setsid};
+
+use super::proc_files::numbers_in;
 
 /// Names who gets a socket's I/O signal: a pid, a negated process group, or 0 for nobody.
 pub fn set_owner(socket: RawFd, owner: i32) -> nix::Result<()> {
@@ -94,8 +96,7 @@ pub fn detach() -> io::Result<File> {
 }
 
 fn close_inherited_descriptors() {
-    let entries = fs::read_dir("/dev/fd").into_iter().flatten().flatten();
-    for fd in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+    for fd in numbers_in("/dev/fd".into()).unwrap_or_default() {
         if fd > 2 && descriptor_flags(fd) == Some(0) {
             // SAFETY: everything that pglock opens is close-on-exec, so no value owns this one.
             unsafe { libc::close(fd) };

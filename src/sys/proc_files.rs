@@ -33,8 +33,7 @@ pub(super) fn numbers_in(directory: PathBuf) -> Option<Vec<i32>> {
 
 /// The process's children, even those that /proc hides. Not every kernel has this list.
 pub fn children(pid: Pid) -> Option<Vec<Pid>> {
-    let read =
-        |thread| fs::read_to_string(process_file(pid, &format!("task/{thread}/children"))?).ok();
+    let read = |thread| process_text(pid, &format!("task/{thread}/children"));
     let lists: Vec<String> = numbers_in(process_file(pid, "task")?)?
         .into_iter()
         .filter_map(read)

@@ -12,6 +12,7 @@ pub struct Channel<Out, In> {
     receiver: mpsc::Receiver<In>,
 }
 
+#[derive(Clone)]
 pub struct Sender<T> {
     messages: mpsc::Sender<T>,
     /// Each message is followed by a byte here, which wakes the other thread.
@@ -46,15 +47,6 @@ impl<T> Sender<T> {
     pub fn send(&self, message: T) {
         let _ = self.messages.send(message);
         let _ = (&*self.wake).write(&[0]);
-    }
-}
-
-impl<T> Clone for Sender<T> {
-    fn clone(&self) -> Self {
-        Self {
-            messages: self.messages.clone(),
-            wake: Arc::clone(&self.wake),
-        }
     }
 }
 

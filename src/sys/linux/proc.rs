@@ -53,12 +53,7 @@ pub fn processes() -> Option<Vec<Process>> {
 }
 
 pub fn process_name(pid: Pid) -> Option<String> {
-    Some(
-        fs::read_to_string(process_file(pid, "comm")?)
-            .ok()?
-            .trim_end()
-            .to_owned(),
-    )
+    Some(process_text(pid, "comm")?.trim_end().to_owned())
 }
 
 /// The descriptor and the inode of each socket that the process has open, unless we may not see them.
