@@ -1,10 +1,7 @@
 //! What a failed statement on the record means.
 
-use std::time::Duration;
-
 use postgres::error::SqlState;
 
-use crate::backend::transaction::Backend;
 use crate::connecting::DbError;
 
 /// Whether this error comes of a table lock or of a restore, and so will pass.
@@ -26,14 +23,4 @@ pub fn explain(error: &DbError) -> String {
     } else {
         error.text.clone()
     }
-}
-
-/// pg_restore grants privileges last of all.
-pub fn is_being_restored(backend: &mut Backend, timeout: Duration) -> Result<bool, DbError> {
-    let sql = "SELECT true AS restoring
-               FROM pg_stat_activity
-               WHERE application_name = 'pg_restore' AND datname = current_database()";
-    Ok(backend
-        .optional(sql, timeout)?
-        .is_some_and(|answer| answer.is_true("restoring")))
 }

@@ -2,17 +2,16 @@
 
 use std::time::Duration;
 
-use super::fragments::{AGE, KEPT, REMAINING_WAIT, SETTINGS, STARTED, literals};
-use super::row::{Reading, Unfinished, awaited_by};
+use super::fragments::{SETTINGS, STARTED, literals};
+use super::row::{Unfinished, awaited_by};
 use super::trust::Record;
 use crate::backend::sql::join;
 use crate::backend::transaction::Backend;
 use crate::connecting::{Answer, DbError, Row, allow_rejection};
 use crate::invocation::RunId;
 use crate::key::Key;
-use crate::key::set::LockSet;
 use crate::key::spec::KeySpec;
-use crate::lease::{LONGEST_TTL, Lease};
+use crate::lease::LONGEST_TTL;
 use crate::list::entry::{Entry, State};
 use crate::text::sql_literal;
 use crate::time::Moment;
@@ -67,95 +66,6 @@ impl Record {
             .map(read)
             .collect::<Result<_, DbError>>()?;
         Ok((runs, answer))
-    }
-
-    /// What a winner has to know. Only `--survive` asks how old the record is.
-    pub fn read(
-        &self,
-        backend: &mut Backend,
-        held: &LockSet,
-        lease: &Lease,
-    ) -> Result<Reading, DbError> {
-        let mut then = String::new();
-        if lease.survive.is_some() {
-            self.check_trust()?;
-            then = format!("{AGE} FROM pglock.format_1");
-        }
-        let (unfinished, answer) =
-            self.unfinished(backend, &held.all_keys(), &then, lease.write_timeout())?;
-        let age = answer
-            .optional("age")
-            .map(|age: f64| Duration::try_from_secs_f64(age).unwrap_or_default());
-        Ok(Reading { unfinished, age })
-    }
-
-    /// Marks every row of these runs. A job that is dead under one key is dead under all.
-    pub fn wait_out(
-        &self,
-        backend: &mut Backend,
-        runs: &[RunId],
-        timeout: Duration,
-    ) -> Result<(), DbError> {
-        self.check_trust()?;
-        let sql = format!("{SETTINGS}; {}", mark_waited_out(runs));
-        backend.write(&sql, "local", timeout).map(drop)
-    }
-
-    /// For a wait that is interrupted: replaces the runs of these rows by copies, in which these rows
-    /// have the lease that remains.
-    pub fn hand_on_wait(
-        &self,
-        backend: &mut Backend,
-        remaining: &[Unfinished],
-        timeout: Duration,
-    ) -> Result<(), DbError> {
-        self.check_trust()?;
-        let mut statements = vec![SETTINGS.to_owned()];
-        let mut runs: Vec<RunId> = remaining.iter().map(|row| row.run).collect();
-        runs.sort_by_key(|run| run.0);
-        runs.dedup();
-        for run in runs {
-            let rows = remaining.iter().filter(|row| row.run == run);
-            let leases = rows
-                .map(|row| format!("WHEN '{}' THEN '{} ms'", row.key, row.lease.as_millis() + 1));
-            // With the same first bits, a holder that turns out to be alive can mark it.
-            let copy = run.numbered(fastrand::u32(1 << 31..));
-            statements.push(format!(
-                "INSERT INTO pglock.runs (run, key, name, mode, slot, lease, tag, host, program)
-                 SELECT '{copy}', key, name, mode, slot, CASE key {} ELSE lease END,
-                        '{REMAINING_WAIT}', host, program
-                 FROM pglock.runs
-                 WHERE run = '{run}' AND ended IS NULL AND NOT waited_out",
-                join(leases, " ")
-            ));
-            statements.push(mark_waited_out(&[run]));
-        }
-        backend
-            .write(&statements.join(";\n"), "local", timeout)
-            .map(drop)
-    }
-
-    /// The tags of the runs under these keys that did not end normally.
-    pub fn tags_to_end(
-        &self,
-        backend: &mut Backend,
-        keys: &[Key],
-        timeout: Duration,
-    ) -> Result<Vec<String>, DbError> {
-        self.check_trust()?;
-        let each = keys.iter().map(|key| {
-            format!(
-                "SELECT DISTINCT tag
-                 FROM (SELECT tag, outcome FROM pglock.runs WHERE key = '{key}'
-                       ORDER BY started DESC LIMIT {KEPT}) latest
-                 WHERE outcome IS DISTINCT FROM 'ran'"
-            )
-        });
-        let answer = backend.guarded(&format!("{SETTINGS}; {}", join(each, "; ")), timeout)?;
-        Ok(answer
-            .rows_with("tag")
-            .filter_map(|row| row.optional("tag"))
-            .collect())
     }
 }
 

@@ -131,20 +131,22 @@ impl OwnRows {
         self.insert(record, backend, &is_clear, self.is_needed())
     }
 
-    /// Whether the next winner would find the rows, and wait.
-    pub fn is_present(&self, backend: &mut Backend, timeout: Duration) -> Result<bool, DbError> {
-        let Some(run) = self.state.lock().unwrap().runs.last().copied() else {
-            return Ok(false);
-        };
-        let sql = format!(
-            "{SETTINGS}; SELECT count(*) AS rows FROM pglock.unfinished_runs WHERE run = '{run}'"
-        );
-        Ok(backend.guarded(&sql, timeout)?.optional("rows") == Some(self.rows.len()))
-    }
-
-    /// Writes the rows of a job that is running. A wait for a standby would stop its heartbeats.
-    pub fn write_again(&self, record: &Record, backend: &mut Backend) -> Result<(), DbError> {
-        self.insert(record, backend, "true", false).map(drop)
+    /// Writes the rows of a job that is running, unless the next winner would find them. Returns
+    /// whether it wrote. A wait for a standby would stop the job's heartbeats.
+    pub fn keep(&self, record: &Record, backend: &mut Backend) -> Result<bool, DbError> {
+        record.check_trust()?;
+        let latest = self.state.lock().unwrap().runs.last().copied();
+        if let Some(run) = latest {
+            let sql = format!(
+                "{SETTINGS}; SELECT count(*) AS rows FROM pglock.unfinished_runs WHERE run = '{run}'"
+            );
+            let answer = backend.guarded(&sql, self.lease.diagnostic_timeout())?;
+            if answer.optional("rows") == Some(self.rows.len()) {
+                return Ok(false);
+            }
+        }
+        self.insert(record, backend, "true", false)?;
+        Ok(true)
     }
 
     fn insert(

@@ -1,13 +1,17 @@
 //! [`Recording`] on a real backend.
 
+use std::time::Duration;
+
 use super::RealServer;
+use crate::backend::sql::join;
 use crate::connecting::DbError;
 use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::lock::server::Recording;
 use crate::options::Once;
-use crate::record::errors;
+use crate::record::fragments::{AGE, REMAINING_WAIT, SETTINGS};
+use crate::record::others::mark_waited_out;
 use crate::record::own::OwnRows;
 use crate::record::row::{Ending, PastRun, Reading, Unfinished};
 use crate::record::trust::{self, Record};
@@ -22,19 +26,57 @@ impl Recording for RealServer<'_> {
         }
     }
 
+    /// Only `--survive` asks how old the record is.
     fn read_record(&mut self, record: &Record, set: &LockSet) -> Result<Reading, DbError> {
-        let lease = self.invocation.options.lease;
-        record.read(&mut self.backend, set, &lease)
+        let (timeout, mut then) = (self.write_timeout(), String::new());
+        if self.invocation.options.lease.survive.is_some() {
+            record.check_trust()?;
+            then = format!("{AGE} FROM pglock.format_1");
+        }
+        let (unfinished, answer) =
+            record.unfinished(&mut self.backend, &set.all_keys(), &then, timeout)?;
+        let age = answer
+            .optional("age")
+            .map(|age: f64| Duration::try_from_secs_f64(age).unwrap_or_default());
+        Ok(Reading { unfinished, age })
     }
 
+    /// It marks every row of these runs. A job that is dead under one key is dead under all.
     fn wait_out(&mut self, record: &Record, runs: &[RunId]) -> Result<(), DbError> {
-        let timeout = self.write_timeout();
-        record.wait_out(&mut self.backend, runs, timeout)
+        record.check_trust()?;
+        let sql = format!("{SETTINGS}; {}", mark_waited_out(runs));
+        self.backend
+            .write(&sql, "local", self.write_timeout())
+            .map(drop)
     }
 
+    /// It replaces the runs of these rows by copies, in which these rows have the lease that remains.
     fn hand_on_wait(&mut self, record: &Record, remaining: &[Unfinished]) -> Result<(), DbError> {
-        let timeout = self.write_timeout();
-        record.hand_on_wait(&mut self.backend, remaining, timeout)
+        record.check_trust()?;
+        let mut statements = vec![SETTINGS.to_owned()];
+        let mut runs: Vec<RunId> = remaining.iter().map(|row| row.run).collect();
+        runs.sort_by_key(|run| run.0);
+        runs.dedup();
+        for run in runs {
+            let rows = remaining.iter().filter(|row| row.run == run);
+            let leases = rows
+                .map(|row| format!("WHEN '{}' THEN '{} ms'", row.key, row.lease.as_millis() + 1));
+            // With the same first bits, a holder that turns out to be alive can mark it.
+            let copy = run.numbered(fastrand::u32(1 << 31..));
+            statements.push(format!(
+                "INSERT INTO pglock.runs (run, key, name, mode, slot, lease, tag, host, program)
+                 SELECT '{copy}', key, name, mode, slot, CASE key {} ELSE lease END,
+                        '{REMAINING_WAIT}', host, program
+                 FROM pglock.runs
+                 WHERE run = '{run}' AND ended IS NULL AND NOT waited_out",
+                join(leases, " ")
+            ));
+            statements.push(mark_waited_out(&[run]));
+        }
+        let sql = statements.join(";\n");
+        self.backend
+            .write(&sql, "local", self.write_timeout())
+            .map(drop)
     }
 
     fn write_start(&mut self, record: &Record, rows: &OwnRows) -> Result<(), DbError> {
@@ -56,22 +98,21 @@ impl Recording for RealServer<'_> {
             .runs_with_id(backend, key, &once.id, timeout)
     }
 
+    /// pg_restore grants privileges last of all.
     fn is_record_being_restored(&mut self) -> bool {
-        let timeout = self.write_timeout();
-        errors::is_being_restored(&mut self.backend, timeout).unwrap_or(false)
+        let sql = "SELECT true AS restoring
+                   FROM pg_stat_activity
+                   WHERE application_name = 'pg_restore' AND datname = current_database()";
+        let answer = self.backend.guarded(sql, self.write_timeout());
+        answer.is_ok_and(|answer| answer.is_true("restoring"))
     }
 
     fn keep_rows(&mut self, rows: &OwnRows) -> Result<bool, DbError> {
         let timeout = self.invocation.options.lease.diagnostic_timeout();
-        let Some(record) = Record::open(&mut self.backend, timeout)? else {
-            return Ok(false);
-        };
-        record.check_trust()?;
-        if rows.is_present(&mut self.backend, timeout)? {
-            return Ok(false);
+        match Record::open(&mut self.backend, timeout)? {
+            Some(record) => rows.keep(&record, &mut self.backend),
+            None => Ok(false),
         }
-        rows.write_again(&record, &mut self.backend)?;
-        Ok(true)
     }
 
     fn write_end(&mut self, rows: &OwnRows, ending: Ending) -> Result<(), DbError> {

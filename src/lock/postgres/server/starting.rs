@@ -9,6 +9,7 @@ use crate::key::Key;
 use crate::lock::evict;
 use crate::lock::server::{Check, Starting};
 use crate::notice::Notice;
+use crate::record::fragments::{KEPT, SETTINGS};
 use crate::record::trust::Record;
 use crate::sessions::cleanup::{Cleanup, CleanupProgress};
 use crate::sessions::tag::lock_tag;
@@ -19,7 +20,7 @@ const TOKEN: &str =
     "SELECT txid_current() AS token, pg_logical_emit_message(true, 'pglock', ''::text)";
 
 impl RealServer<'_> {
-    /// The tags of the earlier runs under these keys, or their common starts.
+    /// The tags of the runs under these keys that did not end normally, or their common starts.
     fn earlier_tags(
         &mut self,
         record: Option<&Record>,
@@ -29,11 +30,21 @@ impl RealServer<'_> {
             .iter()
             .map(|&key| lock_tag(key, &self.backend.server.database))
             .collect();
-        let Some(record) = record.filter(|record| record.is_trusted()) else {
+        if !record.is_some_and(Record::is_trusted) {
             return Ok(starts);
-        };
-        let timeout = self.write_timeout();
-        let mut tags = record.tags_to_end(&mut self.backend, keys, timeout)?;
+        }
+        let each = keys.iter().map(|key| {
+            format!(
+                "SELECT DISTINCT tag
+                 FROM (SELECT tag, outcome FROM pglock.runs WHERE key = '{key}'
+                       ORDER BY started DESC LIMIT {KEPT}) latest
+                 WHERE outcome IS DISTINCT FROM 'ran'"
+            )
+        });
+        let sql = format!("{SETTINGS}; {}", sql::join(each, "; "));
+        let answer = self.backend.guarded(&sql, self.write_timeout())?;
+        let rows = answer.rows_with("tag");
+        let mut tags: Vec<String> = rows.filter_map(|row| row.optional("tag")).collect();
         // Any role can write a row, so a tag counts only if it is of one of our keys.
         tags.retain(|tag| {
             starts
