@@ -4,7 +4,6 @@
 //! row is written again under a new run number, since the old one may be about to be loaded.
 
 use std::sync::Mutex;
-use std::time::Duration;
 
 use super::fragments::{AGE, KEPT, REMAINING_WAIT, SETTINGS, literals};
 use super::period::ID_PATTERN;
