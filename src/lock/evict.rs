@@ -20,8 +20,9 @@ use crate::record::row::{Unfinished, awaited_by};
 use crate::record::{errors, others};
 use crate::time::Moment;
 
-/// Shorter than the pause of a leader that has been evicted, so that it is seen to have let go.
-const POLL: Duration = Duration::from_millis(100);
+/// The time between polls grows from the first of these to the second. That is shorter than the
+/// pause of a leader that has been evicted, so that it is seen to have let go.
+const POLLS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(100)];
 const VERIFY_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The server's rule for `pg_terminate_backend`, which took a second argument from PostgreSQL 14
@@ -146,7 +147,7 @@ pub fn evict(
         if (!is_any_left && runs.is_empty()) || until.has_passed() {
             break holders;
         }
-        std::thread::sleep(POLL);
+        std::thread::sleep((began.elapsed() / 2).clamp(POLLS[0], POLLS[1]));
         // pg_repack would wait for a long transaction of ours.
         if evictor.backend.in_transaction() {
             evictor.backend.query("", Then::Renew)?;
