@@ -176,6 +176,24 @@ fn another_roles_index_build_that_shows_no_transaction_is_told_of() {
 }
 
 #[test]
+#[ignore = "needs HAProxy and namespaces"]
+fn an_idle_job_beside_a_statement_that_cannot_be_seen_is_told_of_at_once() {
+    let server = Server::start();
+    server.sql("CREATE ROLE odd LOGIN");
+    let proxy = Pooler::haproxy(&server);
+    let _hidden = proxy.start("psql -c 'SELECT pg_sleep(600) AS bystander'");
+    server.await_sql(STANDING_BY, 1);
+    let job = "psql -c 'SELECT pg_sleep(.1)' -c '\\! gate job'";
+    let holder = proxy.start(&format!(
+        "{HIDDEN} pglock --ttl 1h -U odd -d postgres 1 {job}"
+    ));
+    server.await_file("job.in");
+    holder.signal_monitor(SIGTERM);
+    holder.finish().says(LINE);
+    assert_eq!(server.sql(STANDING_BY), "1");
+}
+
+#[test]
 fn a_backend_that_ignores_its_termination_is_told_of_and_waited_for() {
     let server = Server::start();
     let mut holder = server.start(&format!("pglock 1 psql -c '{WORK}'"));

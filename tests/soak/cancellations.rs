@@ -10,7 +10,8 @@ use crate::support::*;
 const CHECK: &str = "SELECT 1 / (count(*) = 0)::int FROM pg_stat_activity \
                      WHERE state = 'active' AND query LIKE '% AS job' AND pid <> pg_backend_pid()";
 
-/// The job logs in as `postgres`.
+/// The job logs in as `postgres`. The other clients have the lock's role, so pglock could cancel
+/// their statements. Beside one that it cannot see, it would rightly warn of a job that was idle.
 fn cancel_jobs(
     server: &Server,
     shell: &Shell,
@@ -28,7 +29,9 @@ fn cancel_jobs(
         let (mut random, mut statements) = (fastrand::Rng::with_seed(seed), 0);
         while !is_over.load(Relaxed) {
             let sql = format!("SELECT pg_sleep({}) AS bystander", random.f64() * 1.5);
-            shell.ok(&format!("psql -d application_name= -c '{sql}'"));
+            shell.ok(&format!(
+                "psql -U {lock_role} -d application_name= -c '{sql}'"
+            ));
             statements += 1;
             std::thread::sleep(Duration::from_millis(random.u64(..800)));
         }
