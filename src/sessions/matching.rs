@@ -271,6 +271,12 @@ mod tests {
     }
 
     #[test]
+    fn behind_a_proxy_no_unnamed_client_inherits_the_tag() {
+        let all = vec![session(1, "pgl.tag", Some(5003)), session(2, "", Some(100))];
+        assert_eq!(verdicts(false, 4990, all), [(1, Verdict::OwnBackend)]);
+    }
+
+    #[test]
     fn a_hidden_session_is_a_rival_and_a_live_client_is_never_cancelled() {
         let fitting = session(2, "", Some(5003));
         let hidden = Session {
@@ -332,10 +338,16 @@ mod tests {
     #[test]
     fn a_tag_cancels_nothing_in_a_busy_pool_while_the_jobs_statement_may_be_queued() {
         let tagged = session(1, "pgl.tag", Some(5003));
+        let idle = |name, began| Session {
+            is_busy: false,
+            is_active: false,
+            ..session(2, name, Some(began))
+        };
         let cases = [
             (5500, session(2, "psql", Some(100)), Verdict::Likely),
-            (5500, session(2, "pgl.tag", None), Verdict::Likely),
-            (5500, session(2, "psql", None), Verdict::OwnStatement),
+            (5500, idle("pgl.tag", 5300), Verdict::Likely),
+            (5500, idle("pgl.tag", 4600), Verdict::OwnStatement),
+            (5500, idle("psql", 5300), Verdict::OwnStatement),
             (9000, session(2, "psql", Some(100)), Verdict::OwnStatement),
         ];
         for (ended, other, verdict) in cases {

@@ -252,20 +252,8 @@ impl<'a> Scene<'a> {
             let has_too_many = awaited < self.running.len()
                 && each.any(|it| statements.insert(it.id.pid) && statements.len() > awaited);
             let is_ours = |it: &Session| it.has_tag(self.tags) && fitting.contains_key(&it.id.pid);
-            let may_be_queued = !sockets.iter().any(|it| self.is_behind_our_proxy(it.socket))
-                && session.may_have_begun(self.job.ended_at - QUEUE_TIME, self.sessions.read_at);
-            // A client with no name inherits any. In a full pool it gets the job's last backend,
-            // while the job's statement is queued, or runs on another.
-            let suggests_inheritance = |other: &Session| {
-                if may_be_queued {
-                    !other.is_pglock && (other.is_busy || other.has_tag(self.tags))
-                } else {
-                    other.is_busy && (other.name.is_empty() || other.name.contains("pgl."))
-                }
-            };
-            let mut others = self.sessions.beside(session).filter(|it| !is_ours(it));
             let may_have_inherited_tag =
-                is_tagged && session.link == Link::Unknown && others.any(suggests_inheritance);
+                is_tagged && self.may_have_inherited_tag(session, sockets[0], is_ours);
             has_too_many || self.hidden().any(|it| counts(&it)) || may_have_inherited_tag
         };
         self.running
@@ -273,6 +261,31 @@ impl<'a> Scene<'a> {
             .filter(has_rival)
             .map(|it| it.id.pid)
             .collect()
+    }
+
+    /// A pooler's client with no name inherits any. In a full pool it gets the job's last backend,
+    /// while the job's own statement is queued, or runs on another.
+    fn may_have_inherited_tag(
+        &self,
+        session: &Session,
+        found: &Candidates<'_>,
+        is_ours: impl Fn(&Session) -> bool,
+    ) -> bool {
+        if session.link != Link::Unknown || self.is_behind_our_proxy(found.socket) {
+            return false;
+        }
+        let (sent_at, now) = (found.traffic.sent_at, self.sessions.read_at);
+        let may_be_queued = self.job.ended_at < sent_at + QUEUE_TIME;
+        let mut others = self.sessions.beside(session).filter(|it| !is_ours(it));
+        others.any(|other| {
+            if may_be_queued {
+                let has_run_it =
+                    other.has_tag(self.tags) && other.may_have_begun(sent_at - TICK, now);
+                has_run_it || (other.is_busy && !other.is_pglock)
+            } else {
+                other.is_busy && (other.name.is_empty() || other.name.contains("pgl."))
+            }
+        })
     }
 
     fn judge(&self, found: &Candidates<'_>, rivalled: &HashSet<i32>, matches: &mut Matches) {
