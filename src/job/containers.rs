@@ -25,6 +25,8 @@ use crate::time::Moment;
 /// The time between looks grows from the first of these to the second. A client that was only just
 /// starting makes its connection soon after the signal.
 const PERIODS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(100)];
+/// How long a nested pglock gets to record its end and let go, once the container has ended.
+const RELEASE_TIME: Duration = Duration::from_secs(3);
 const DAEMON_SOCKETS: [&str; 2] = ["docker.sock", "podman.sock"];
 
 #[derive(Default)]
@@ -33,10 +35,11 @@ pub struct Containers {
     /// Each lasts until its thread has read to the end.
     streams: Vec<Weak<UnixStream>>,
     searched_at: Option<Moment>,
-    /// They are raised for each process of the job that is above a client.
+    /// They are raised for each process above a client, to tell the other pglocks around it.
     flags: HashMap<Pid, Option<Flag>>,
-    /// Whether another pglock has ended our script, and waits for a container of it.
+    /// Whether one of those waits for a container of our job's. Its client may be gone by now.
     is_awaited_by_another: bool,
+    existed_at: Option<Moment>,
 }
 
 struct DockerClient {
@@ -82,9 +85,8 @@ impl Containers {
                     let pids = tree::ancestry(process.pid).skip(1).map(|it| it.pid);
                     pids.take_while(|&pid| job.iter().any(|it| it.pid == pid))
                 };
-                for pid in ancestors() {
-                    let raise = || Flag::raise(pid, ATTACHED);
-                    self.flags.entry(pid).or_insert_with(raise);
+                for Process { pid, .. } in tree::ancestry(process.pid).skip(1) {
+                    self.flags.entry(pid).or_default();
                 }
                 let is_timeout = |&pid: &Pid| Program::of(pid) == Program::Timeout;
                 self.clients.push(DockerClient {
@@ -103,6 +105,7 @@ impl Containers {
         for client in &mut self.clients {
             client.copy_connections();
         }
+        self.keep_flags();
         self.searched_at = Some(Moment::now());
     }
 
@@ -170,9 +173,26 @@ impl Containers {
         !self.clients.is_empty() || !self.streams.is_empty() || self.is_awaited_by_another
     }
 
-    /// The clients of a script that has ended are no longer under it.
-    pub fn ask_others_about(&mut self, script: Pid) {
-        self.is_awaited_by_another = flag::is_raised(script, ATTACHED);
+    /// Whether a nested pglock may be waiting for a container, or letting go of its key after one.
+    pub fn concern_nested_pglocks(&self) -> bool {
+        self.exist()
+            || self
+                .existed_at
+                .is_some_and(|at| at.elapsed() < RELEASE_TIME)
+    }
+
+    /// `covered` is the process whose descendants are the job.
+    pub fn ask_others_about(&mut self, covered: Pid) {
+        self.is_awaited_by_another = flag::is_raised(covered, ATTACHED);
+    }
+
+    fn keep_flags(&mut self) {
+        if self.clients.is_empty() && self.streams.is_empty() {
+            self.flags.clear();
+        }
+        for (&pid, flag) in &mut self.flags {
+            flag::keep_raised(flag, pid, ATTACHED);
+        }
     }
 
     /// When to call [`Self::poll`].
@@ -184,6 +204,9 @@ impl Containers {
 
     /// Returns whether a client has ended whose container we cannot follow.
     pub fn poll(&mut self) -> bool {
+        if self.exist() {
+            self.existed_at = Some(Moment::now());
+        }
         self.streams.retain(|stream| stream.strong_count() > 0);
         let mut has_lost_track = false;
         for mut client in std::mem::take(&mut self.clients) {
@@ -207,12 +230,7 @@ impl Containers {
                 has_lost_track |= client.is_exposed && !client.is_followed;
             }
         }
-        if self.clients.is_empty() && self.streams.is_empty() {
-            self.flags.clear();
-        }
-        for flag in self.flags.values().flatten() {
-            flag.drain();
-        }
+        self.keep_flags();
         has_lost_track
     }
 }

@@ -34,14 +34,18 @@ impl Flag {
         listen(&listener.0, Backlog::MAXCONN).ok()?;
         Some(Self(listener))
     }
+}
 
-    /// Makes room for further connections.
-    pub fn drain(&self) {
-        let Self(Listener(listener)) = self;
-        listener
-            .incoming()
-            .take(ACCEPTS_AT_A_TIME)
-            .find(Result::is_err);
+/// Raises it if no name was free before, and otherwise makes room for further connections.
+pub fn keep_raised(flag: &mut Option<Flag>, pid: Pid, meaning: &str) {
+    match flag {
+        Some(Flag(Listener(listener))) => {
+            listener
+                .incoming()
+                .take(ACCEPTS_AT_A_TIME)
+                .find(Result::is_err);
+        }
+        None => *flag = Flag::raise(pid, meaning),
     }
 }
 

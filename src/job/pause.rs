@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::unistd::Pid;
 
 use super::containers::client_command;
-use super::flag::{Flag, PAUSED};
+use super::flag::{self, Flag, PAUSED};
 use super::processes::{Processes, Purpose};
 use super::programs::Program;
 use super::stopped::REPEAT_PERIOD;
@@ -65,10 +65,7 @@ impl Pause {
             return;
         }
         let began = Moment::now();
-        match &self.flag {
-            Some(flag) => flag.drain(),
-            None => self.flag = Flag::raise(job.covered(), PAUSED),
-        }
+        flag::keep_raised(&mut self.flag, job.covered(), PAUSED);
         self.replication.retain(|(process, had)| {
             let open = sys::process_sockets(process.pid).unwrap_or_default();
             had.iter().any(|inode| open.contains(inode))

@@ -139,10 +139,9 @@ impl JobHandle {
         if self.containers.poll() {
             events.push(Event::LostTrackOfContainer);
         }
-        if let Top::Script { process, .. } = self.processes.top
-            && !process.is_running()
-        {
-            self.containers.ask_others_about(process.pid);
+        // An ordinary run has no process left, and no pglock under it.
+        if !self.is_empty || self.processes.known().is_some() || self.containers.exist() {
+            self.containers.ask_others_about(self.processes.covered());
         }
         events
     }
@@ -241,7 +240,7 @@ impl JobHandle {
         self.containers.search(&frozen);
         let is_client = |pid| {
             self.containers.command_of(pid).is_some()
-                || (self.containers.exist() && is_holding_monitor(pid))
+                || (self.containers.concern_nested_pglocks() && is_holding_monitor(pid))
         };
         let clients = frozen.iter().any(|it| is_client(it.pid));
         let others = frozen.iter().any(|it| !is_client(it.pid));

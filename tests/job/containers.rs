@@ -313,6 +313,34 @@ fn so_it_does_when_another_pglock_ends_the_script() {
 }
 
 #[test]
+fn an_outer_pglock_keeps_its_key_when_an_inner_one_has_lost_the_client() {
+    let jobs = [
+        "pglock --hold 2; trap 'exit 1' TERM; docker run A | cat",
+        "pglock --hold 2; trap 'sleep .5' EXIT; docker exec A | cat",
+        "pglock --hold 2; docker exec A | cat",
+        "pglock 2 -c 'docker exec A | cat' & wait",
+    ];
+    in_parallel(jobs, |job| {
+        let server = Server::with_record();
+        daemon::start(&server, "docker.sock");
+        server.write("job", job);
+        let holder = server.start("PGLOCK_OPTIONS=--kill-after=1 pglock 1 bash job");
+        let client = server.await_file("A.in");
+        let _evictor = server.in_subdirectory().start("pglock --evict 2");
+        until("the client's end", || state(&client).is_none());
+        let are_held = || server.is_busy("1") && server.is_busy("2");
+        throughout(seconds(1), job, are_held);
+        holder.signal(SIGTERM);
+        holder.await_stderr(&format!("{WAITS} 1 in"));
+        throughout(seconds(1), job, are_held);
+        server.open("A");
+        holder.finish().never_says(MAY_RUN_ON);
+        let ends = server.sql("SELECT outcome FROM pglock.runs WHERE key = '2'");
+        assert_eq!(ends, "evicted", "{job}");
+    });
+}
+
+#[test]
 fn a_nested_pglock_keeps_its_own_key_too() {
     let server = with_daemon();
     let holder = server.start("pglock --kill-after .3 1 pglock --kill-after .3 2 docker exec A");

@@ -167,7 +167,8 @@ impl Machine {
         if matches!(sync, ParentSync::Until(until) if now < until) {
             return;
         }
-        let waits_for_descendants = self.policy.job.wait_all || self.run.nested_clients;
+        let waits_for_descendants =
+            self.policy.job.wait_all || self.run.nested_clients || self.run.has_container;
         let has_own_lock = !matches!(self.lock, Lock::Borrowed);
         if !self.run.tree_empty && waits_for_descendants {
             self.wait_for_descendants(now, status);
