@@ -132,3 +132,28 @@ fn hosts_that_lose_after_an_outage_skip_the_period_as_usual() {
     }
     assert_eq!(server.read("log"), "A\n");
 }
+
+#[test]
+fn also_past_a_holder_that_shows_no_name_for_a_moment() {
+    let server = Server::with_record();
+    let _first = server.start("pglock --once-per 1month 1 -c 'gate first; exit 3'");
+    server.await_file("first.in");
+    let host = waiter(&server, "exit 4");
+    let _unnamed = server.start("psql -c 'SELECT pg_advisory_lock(1), pg_sleep(1)'");
+    server.await_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", 1);
+    server.open("first");
+    host.finish().exits(4);
+}
+
+#[test]
+fn also_after_the_record_was_missing_for_a_time() {
+    let server = Server::with_record();
+    let _first = server.start("pglock --once-per 1month 1 -c 'gate first; exit 3'");
+    server.await_file("first.in");
+    let host = waiter(&server, "exit 4");
+    server.sql("ALTER SCHEMA pglock RENAME TO away");
+    host.await_stderr("trying again");
+    server.sql("ALTER SCHEMA away RENAME TO pglock");
+    server.open("first");
+    host.finish().exits(4);
+}

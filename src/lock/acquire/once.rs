@@ -33,7 +33,13 @@ impl Waiter<'_> {
         let runs = self
             .end_unstarted(attempt)
             .and_then(|()| attempt.server.runs_with_id(attempt.keys[0], once));
-        let runs = runs.map_err(|error| self.record_failed(attempt, error))?;
+        let runs = runs.map_err(|error| match self.record_failed(attempt, error) {
+            // The record was there when the wait began, so it is being restored.
+            error if self.awaited.is_some() && error.kind == DbErrorKind::Refused => {
+                DbErrorKind::Declined.because(error)
+            }
+            error => error,
+        })?;
         if runs.is_empty()
             && let Some(length) = period::meant_length(&once.id)
         {
@@ -111,7 +117,8 @@ impl Waiter<'_> {
     ) -> Result<bool, DbError> {
         let options = self.options();
         let mark = holder.and_then(|holder| Some(holder.client.identity()?.mark));
-        let is_no_pglock = holder.is_some() && mark.is_none();
+        // A pooled backend loses its name as it lets go, which must not cost us the takeover.
+        let is_no_pglock = holder.is_some() && mark.is_none() && self.awaited.is_none();
         if !options.is_periodic() || is_no_pglock {
             return Ok(false);
         }
