@@ -52,20 +52,6 @@ pub fn list(
     Ok(entries)
 }
 
-/// The entries for these keys, unless the server does not give them within `timeout`.
-pub fn on_keys(
-    backend: &mut Backend,
-    keys: &[Key],
-    whom: Whom,
-    timeout: Duration,
-) -> Result<Option<Vec<Entry>>, DbError> {
-    let locks = backend.optional(&locks_query(&about(keys, whom)), timeout)?;
-    let timeout = timeout.min(Duration::from_millis(500));
-    locks
-        .map(|locks| entries(backend, &locks, keys, false, timeout))
-        .transpose()
-}
-
 /// Every entry in our database, unless the server does not give them.
 pub fn in_this_database(backend: &mut Backend) -> Result<Option<Vec<Entry>>, DbError> {
     match backend.optional(&locks_query(THIS_DATABASE), LISTING_TIMEOUT)? {
@@ -81,7 +67,7 @@ pub fn required_on_keys(backend: &mut Backend, keys: &[Key]) -> Result<Vec<Entry
 }
 
 /// Selects these keys and their families.
-fn about(keys: &[Key], whom: Whom) -> String {
+pub fn about(keys: &[Key], whom: Whom) -> String {
     let members = match whom {
         Whom::Holders => format!(" AND (objid < '{FIRST_TICKET}' OR mode = 'ShareLock')"),
         Whom::Contenders => String::new(),
@@ -99,7 +85,7 @@ fn about(keys: &[Key], whom: Whom) -> String {
     )
 }
 
-fn locks_query(condition: &str) -> String {
+pub fn locks_query(condition: &str) -> String {
     format!(
         "SELECT floor({NOW}) AS now;
          SELECT (SELECT datname FROM pg_database WHERE oid = database), classid, objid, objsubid,
@@ -110,7 +96,7 @@ fn locks_query(condition: &str) -> String {
 }
 
 /// Reads the answer to [`locks_query`], and adds what we may see of each backend.
-fn entries(
+pub fn entries(
     backend: &mut Backend,
     locks: &Answer,
     known: &[Key],

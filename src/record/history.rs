@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use super::errors::explain;
-use super::fragments::{REMAINING_WAIT, SETTINGS, STARTED, literals};
+use super::fragments::{REMAINING_WAIT, STARTED, literals};
 use super::period::ID_PATTERN;
 use super::row::PastRun;
 use super::trust::{Record, require};
@@ -26,7 +26,7 @@ const COLUMNS: &str = "run, key, name, once, mode, slot, host, pid, program, rol
 const HAS_SUCCEEDED: &str = "outcome = 'ran' AND status = 0";
 
 /// `rows` is what follows `FROM`, and `period_started` is an expression on them.
-fn select(rows: &str, period_started: &str) -> String {
+pub fn select(rows: &str, period_started: &str) -> String {
     format!(
         "SELECT run, key, name, once, mode, slot, host, pid, program, role, status, {STARTED} AS since,
              date_part('epoch', ended) - date_part('epoch', started) AS ran,
@@ -39,7 +39,7 @@ fn select(rows: &str, period_started: &str) -> String {
     )
 }
 
-fn past_run(row: &Row) -> PastRun {
+pub fn past_run(row: &Row) -> PastRun {
     // The server's clock may have been set back.
     let ran = row
         .optional("ran")
@@ -62,23 +62,6 @@ fn past_run(row: &Row) -> PastRun {
         ran_seconds: ran.map(|seconds| (seconds.max(0.0) * 1000.0).round() / 1000.0),
         outcome: row.optional("outcome").unwrap_or_default(),
         status: row.optional("status"),
-    }
-}
-
-impl Record {
-    /// The newest first.
-    pub fn runs_with_id(
-        &self,
-        backend: &mut Backend,
-        key: Key,
-        id: &str,
-        timeout: Duration,
-    ) -> Result<Vec<PastRun>, DbError> {
-        self.check_trust()?;
-        let id = backend.server.literal(id);
-        let rows = format!("pglock.runs WHERE key = '{key}' AND once = {id} ORDER BY started DESC");
-        let answer = backend.guarded(&format!("{SETTINGS}; {}", select(&rows, "NULL")), timeout)?;
-        Ok(answer.rows_with("since").map(past_run).collect())
     }
 }
 

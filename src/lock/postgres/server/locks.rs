@@ -61,7 +61,12 @@ impl Locks for RealServer<'_> {
         whom: Whom,
         timeout: Duration,
     ) -> Result<Option<Vec<Entry>>, DbError> {
-        inspect::on_keys(&mut self.backend, keys, whom, timeout)
+        let sql = inspect::locks_query(&inspect::about(keys, whom));
+        let Some(locks) = self.backend.optional(&sql, timeout)? else {
+            return Ok(None);
+        };
+        let timeout = timeout.min(Duration::from_millis(500));
+        inspect::entries(&mut self.backend, &locks, keys, false, timeout).map(Some)
     }
 
     fn release(

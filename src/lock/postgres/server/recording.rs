@@ -11,6 +11,7 @@ use crate::key::set::LockSet;
 use crate::lock::server::Recording;
 use crate::options::Once;
 use crate::record::fragments::{AGE, REMAINING_WAIT, SETTINGS};
+use crate::record::history::{past_run, select};
 use crate::record::others::mark_waited_out;
 use crate::record::own::OwnRows;
 use crate::record::row::{Ending, PastRun, Reading, Unfinished};
@@ -93,9 +94,12 @@ impl Recording for RealServer<'_> {
             Some(record) => Some(record),
             None => Record::open(&mut self.backend, timeout)?,
         };
-        let backend = &mut self.backend;
-        trust::require(record, once.option(), backend)?
-            .runs_with_id(backend, key, &once.id, timeout)
+        trust::require(record, once.option(), &self.backend)?;
+        let id = self.backend.server.literal(&once.id);
+        let rows = format!("pglock.runs WHERE key = '{key}' AND once = {id} ORDER BY started DESC");
+        let sql = format!("{SETTINGS}; {}", select(&rows, "NULL"));
+        let answer = self.backend.guarded(&sql, timeout)?;
+        Ok(answer.rows_with("since").map(past_run).collect())
     }
 
     /// pg_restore grants privileges last of all.
