@@ -52,20 +52,28 @@ pub struct Activity {
 }
 
 impl Entry {
-    pub fn new(key: Key, mode: LockMode, state: State, backend: Option<i32>) -> Self {
-        let activity = Activity::default();
+    /// For a row of `pg_locks`.
+    pub fn new(key: Key, is_shared: bool, is_granted: bool, backend: Option<i32>) -> Self {
         Self {
             key,
             name: None,
-            mode,
-            state,
+            mode: if is_shared {
+                LockMode::Shared
+            } else {
+                LockMode::Exclusive
+            },
+            state: if is_granted {
+                State::Held
+            } else {
+                State::Blocked
+            },
             slot: None,
             held: None,
             has_timestamp: false,
             waits_for: None,
             database: None,
             backend,
-            activity,
+            activity: Activity::default(),
         }
     }
 
@@ -206,7 +214,9 @@ mod tests {
     const NOW: u64 = 1_800_000_000;
 
     fn folded(locks: &[(i32, Key, LockMode, State)]) -> Vec<String> {
-        let entry = |&(pid, key, mode, state)| Entry::new(key, mode, state, Some(pid));
+        let entry = |&(pid, key, mode, state)| {
+            Entry::new(key, mode == Shared, state == State::Held, Some(pid))
+        };
         let show = |it: &Entry| {
             let (pid, held) = (it.backend.unwrap(), it.held.map(|held| held.as_secs()));
             format!(

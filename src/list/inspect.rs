@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use super::entry::{self, Activity, Entry, State};
+use super::entry::{self, Activity, Entry};
 use crate::backend::sql::{self, LOCKS, NOW, THIS_DATABASE};
 use crate::backend::transaction::Backend;
 use crate::connecting::{Answer, DbError};
 use crate::key::Key;
-use crate::key::derived::{FIRST_TICKET, LockMode};
+use crate::key::derived::FIRST_TICKET;
 use crate::key::spec::KeySpec;
 use crate::key::tools::{self, Source};
 
@@ -106,19 +106,10 @@ pub fn entries(
     let mut entries = Vec::new();
     for row in locks.rows_with("classid") {
         let key = Key::from_columns(row.get("classid")?, row.get("objid")?, row.get("objsubid")?);
-        let mode = if row.is_true("shared") {
-            LockMode::Shared
-        } else {
-            LockMode::Exclusive
-        };
-        let state = if row.is_true("granted") {
-            State::Held
-        } else {
-            State::Blocked
-        };
+        let (is_shared, is_granted) = (row.is_true("shared"), row.is_true("granted"));
         entries.push(Entry {
             database: row.optional("datname"),
-            ..Entry::new(key, mode, state, row.optional("pid"))
+            ..Entry::new(key, is_shared, is_granted, row.optional("pid"))
         });
     }
     let activities = activities(backend, &entries, with_text, timeout)?;

@@ -11,7 +11,7 @@ use crate::backend::sql::AcquireMode;
 use crate::backend::transaction::ServerInfo;
 use crate::connecting::{DbError, Notification, Wake};
 use crate::key::Key;
-use crate::key::derived::{FIRST_TICKET, LockMode, TICKET_STEP};
+use crate::key::derived::{FIRST_TICKET, TICKET_STEP};
 use crate::key::set::LockSet;
 use crate::list::entry::{self, Activity, Entry, State};
 use crate::list::inspect::Whom;
@@ -68,25 +68,16 @@ impl Locks for ModelServer<'_> {
     ) -> Result<Option<Vec<Entry>>, DbError> {
         let mut locks = Vec::new();
         for claim in self.ask(|world, _| world.database.lock_table())? {
-            let mode = if claim.is_shared {
-                LockMode::Shared
-            } else {
-                LockMode::Exclusive
-            };
-            let state = if claim.is_granted {
-                State::Held
-            } else {
-                State::Blocked
-            };
+            let (key, backend) = (claim.key, Some(claim.backend.pid));
             let activity = Activity {
                 is_known: true,
                 application: Some(claim.application),
                 ..Activity::default()
             };
-            if !claim.key.is_marker() {
+            if !key.is_marker() {
                 locks.push(Entry {
                     activity,
-                    ..Entry::new(claim.key, mode, state, Some(claim.backend.pid))
+                    ..Entry::new(key, claim.is_shared, claim.is_granted, backend)
                 });
             }
         }
