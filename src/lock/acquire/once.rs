@@ -35,7 +35,7 @@ impl Waiter<'_> {
             .and_then(|()| attempt.server.runs_with_id(attempt.keys[0], once));
         let runs = runs.map_err(|error| match self.record_failed(attempt, error) {
             // The record was there when the wait began, so it is being restored.
-            error if self.awaited.is_some() && error.kind == DbErrorKind::Refused => {
+            error if self.retry.awaited.is_some() && error.kind == DbErrorKind::Refused => {
                 DbErrorKind::Declined.because(error)
             }
             error => error,
@@ -61,16 +61,17 @@ impl Waiter<'_> {
                 if is_other || !self.options().may_take_over(now) {
                     return skip(run);
                 }
-                if self.awaited.is_none() {
-                    self.awaited = Some((run.run, now));
-                    self.retry.awaits_run = true;
+                if self.retry.awaited.is_none() {
+                    self.retry.awaited = Some((run.run, now));
                     self.worker.tell(Notice::AwaitingRun(Box::new(run.clone())));
                 }
                 Err(AcquireError::AwaitsRun)
             }
             Precedent::Running(_) => Ok(()),
             Precedent::None => match row::precedent(&runs, false) {
-                Precedent::Failed(run) if self.awaited.is_some() && !self.takes_over_from(run) => {
+                Precedent::Failed(run)
+                    if self.retry.awaited.is_some() && !self.takes_over_from(run) =>
+                {
                     Err(AcquireError::AlreadyFailed(Box::new(run.clone())))
                 }
                 _ => Ok(()),
@@ -79,7 +80,8 @@ impl Waiter<'_> {
     }
 
     fn has_awaited_another_than(&self, run: &PastRun) -> bool {
-        self.awaited
+        self.retry
+            .awaited
             .is_some_and(|(awaited, _)| !awaited.is_of_same_process(run.run))
     }
 
@@ -100,6 +102,7 @@ impl Waiter<'_> {
     pub fn pause_for_awaited_run(&mut self) -> Duration {
         let now = self.now();
         let waited = self
+            .retry
             .awaited
             .map_or(Duration::ZERO, |(_, since)| now.since(since));
         let pause = (waited / 8).clamp(POLL, LONGEST_PAUSE);
@@ -118,12 +121,13 @@ impl Waiter<'_> {
         let options = self.options();
         let mark = holder.and_then(|holder| Some(holder.client.identity()?.mark));
         // A pooled backend loses its name as it lets go, which must not cost us the takeover.
-        let is_no_pglock = holder.is_some() && mark.is_none() && self.awaited.is_none();
+        let is_no_pglock = holder.is_some() && mark.is_none() && self.retry.awaited.is_none();
         if !options.is_periodic() || is_no_pglock {
             return Ok(false);
         }
         // It has recorded its end, and has yet to let go.
         if self
+            .retry
             .awaited
             .is_some_and(|(run, _)| Some(run.mark().as_str()) == mark)
         {

@@ -7,6 +7,7 @@ use postgres::error::SqlState;
 use super::line::POLL;
 use super::predecessors::Predecessors;
 use crate::connecting::{DbError, DbErrorKind, WAIT_FOR_IT, without_host_advice};
+use crate::invocation::RunId;
 use crate::lock::worker::Worker;
 use crate::notice::Notice;
 use crate::time::{Moment, WaitPolicy};
@@ -33,8 +34,8 @@ pub struct Retry<'a> {
     lost_win_until: Option<Moment>,
     /// Once the record has been found locked or half restored: until when even `-n` tries again.
     pub record_until: Option<Moment>,
-    /// Whether a run of our period has been waited for, which an outage must not end.
-    pub awaits_run: bool,
+    /// Under `--once-per --retry`, the run that is waited for, and since when. No outage ends that.
+    pub awaited: Option<(RunId, Moment)>,
     /// What the user has been told of in this outage. `None` is that no primary answers.
     complaints: Vec<Option<String>>,
     backoff: Duration,
@@ -51,7 +52,7 @@ impl<'a> Retry<'a> {
             refused_since: None,
             lost_win_until: None,
             record_until: None,
-            awaits_run: false,
+            awaited: None,
             complaints: Vec::new(),
             backoff: BACKOFF[0],
             absence: POLL,
@@ -172,7 +173,7 @@ impl<'a> Retry<'a> {
             let is_outage = options.is_periodic() && error.kind == DbErrorKind::Unreachable;
             return may_wait
                 || (is_outage && self.is_ahead(options.connect_until))
-                || (self.awaits_run && options.may_take_over(now));
+                || (self.awaited.is_some() && options.may_take_over(now));
         }
         options.wait == WaitPolicy::Leader
             || self.is_ahead(options.connect_until)

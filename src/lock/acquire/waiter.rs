@@ -7,7 +7,6 @@ use super::error::AcquireError;
 use super::line::POLL;
 use super::predecessors::Predecessors;
 use super::retry::Retry;
-use crate::invocation::RunId;
 use crate::lock::messages::Progress;
 use crate::lock::server::Availability;
 use crate::lock::worker::Worker;
@@ -34,8 +33,6 @@ pub struct Waiter<'a> {
     pub told_of_crowding: bool,
     /// Under `--once-per`, how long a holder may take to start the period's run.
     pub longest_start: Duration,
-    /// Under `--once-per --retry`, the run that is waited for, and since when.
-    pub awaited: Option<(RunId, Moment)>,
     /// When to next poll for outer holders, and for the period's run.
     pub next_outer_poll: Moment,
     pub next_id_poll: Moment,
@@ -61,7 +58,6 @@ impl<'a> Waiter<'a> {
             description: None,
             told_of_crowding: false,
             longest_start: Duration::ZERO,
-            awaited: None,
             next_outer_poll: began,
             next_id_poll: began,
             next_holders_poll: None,
