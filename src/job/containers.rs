@@ -5,7 +5,7 @@
 //! and shut down for writing once it no longer has them. The daemon then closes an idle one at once,
 //! and an attached one when the container's process ends, unless a terminal is attached to its input.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, IsTerminal};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
@@ -32,8 +32,8 @@ const DAEMON_SOCKETS: [&str; 2] = ["docker.sock", "podman.sock"];
 #[derive(Default)]
 pub struct Containers {
     clients: Vec<DockerClient>,
-    /// Each lasts until its thread has read to the end.
-    streams: Vec<Weak<UnixStream>>,
+    /// Each lasts until its thread has read to the end, and has the ancestors of its client.
+    streams: Vec<(Weak<UnixStream>, Vec<Pid>)>,
     searched_at: Option<Moment>,
     /// They are raised for each process above a client, to tell the other pglocks around it.
     flags: HashMap<Pid, Option<Flag>>,
@@ -45,6 +45,7 @@ pub struct Containers {
 struct DockerClient {
     process: Process,
     command: DockerCommand,
+    ancestors: Vec<Pid>,
     /// Our copies of its connections, by inode.
     copies: HashMap<u64, UnixStream>,
     /// Whether a copy will tell when the container ends.
@@ -81,13 +82,10 @@ impl Containers {
             if self.command_of(process.pid).is_none()
                 && let Some(command) = client_command(process.pid)
             {
-                let ancestors = || {
-                    let pids = tree::ancestry(process.pid).skip(1).map(|it| it.pid);
-                    pids.take_while(|&pid| job.iter().any(|it| it.pid == pid))
-                };
-                for Process { pid, .. } in tree::ancestry(process.pid).skip(1) {
-                    self.flags.entry(pid).or_default();
-                }
+                let ancestry = tree::ancestry(process.pid).skip(1);
+                let ancestors: Vec<Pid> = ancestry.map(|it| it.pid).collect();
+                let is_in_job = |&pid: &Pid| job.iter().any(|it| it.pid == pid);
+                let in_job = || ancestors.iter().copied().take_while(is_in_job);
                 let is_timeout = |&pid: &Pid| Program::of(pid) == Program::Timeout;
                 self.clients.push(DockerClient {
                     process,
@@ -97,8 +95,9 @@ impl Containers {
                     is_exposed: false,
                     has_had_signal: false,
                     flag: None,
-                    wrappers: ancestors().take_while(|&it| is_wrapper(it, job)).collect(),
-                    timeouts: ancestors().filter(is_timeout).collect(),
+                    wrappers: in_job().take_while(|&it| is_wrapper(it, job)).collect(),
+                    timeouts: in_job().filter(is_timeout).collect(),
+                    ancestors,
                 });
             }
         }
@@ -187,11 +186,12 @@ impl Containers {
     }
 
     fn keep_flags(&mut self) {
-        if self.clients.is_empty() && self.streams.is_empty() {
-            self.flags.clear();
-        }
-        for (&pid, flag) in &mut self.flags {
-            flag::keep_raised(flag, pid, ATTACHED);
+        let mut wanted = HashSet::<Pid>::new();
+        wanted.extend(self.clients.iter().flat_map(|it| &it.ancestors));
+        wanted.extend(self.streams.iter().flat_map(|(_, ancestors)| ancestors));
+        self.flags.retain(|pid, _| wanted.contains(pid));
+        for pid in wanted {
+            flag::keep_raised(self.flags.entry(pid).or_default(), pid, ATTACHED);
         }
     }
 
@@ -207,7 +207,7 @@ impl Containers {
         if self.exist() {
             self.existed_at = Some(Moment::now());
         }
-        self.streams.retain(|stream| stream.strong_count() > 0);
+        self.streams.retain(|(stream, _)| stream.strong_count() > 0);
         let mut has_lost_track = false;
         for mut client in std::mem::take(&mut self.clients) {
             let is_running = client.process.is_running();
@@ -220,7 +220,7 @@ impl Containers {
             let is_closed = |inode: &u64| open.as_ref().is_some_and(|it| !it.contains(inode));
             for (_, copy) in client.copies.extract_if(|inode, _| is_closed(inode)) {
                 match read_to_end(copy) {
-                    Ok(stream) => self.streams.push(stream),
+                    Ok(stream) => self.streams.push((stream, client.ancestors.clone())),
                     Err(_) => has_lost_track = true,
                 }
             }
@@ -238,7 +238,7 @@ impl Containers {
 impl Drop for Containers {
     /// A leader's process goes on, and its threads must not.
     fn drop(&mut self) {
-        for stream in self.streams.iter().filter_map(Weak::upgrade) {
+        for stream in self.streams.iter().filter_map(|(it, _)| it.upgrade()) {
             let _ = stream.shutdown(Shutdown::Both);
         }
     }

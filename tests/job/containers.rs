@@ -341,6 +341,20 @@ fn an_outer_pglock_keeps_its_key_when_an_inner_one_has_lost_the_client() {
 }
 
 #[test]
+fn an_inner_pglock_keeps_its_key_for_no_other_container_of_the_outer_job() {
+    let server = with_daemon();
+    let job = "docker exec A & pglock 2 docker run B; wait";
+    let holder = server.start(&format!("pglock --kill-after .3 1 -c '{job}'"));
+    server.await_file("A.in");
+    server.await_file("B.in");
+    holder.signal(SIGTERM);
+    holder.await_stderr(&format!("{WAITS} 1 in"));
+    server.open("B");
+    until("the inner lock's end", || !server.is_busy("2"));
+    keeps_the_lock(&server, &holder, 1);
+}
+
+#[test]
 fn a_nested_pglock_keeps_its_own_key_too() {
     let server = with_daemon();
     let holder = server.start("pglock --kill-after .3 1 pglock --kill-after .3 2 docker exec A");
