@@ -57,6 +57,7 @@ pub struct Session {
     pub began: Option<Span>,
     /// The last two as the server printed them. They are only ever compared for equality.
     pub work: [Option<String>; 2],
+    pub state_changed: Option<Span>,
 }
 
 /// The connection between a backend and its client, which may be a pooler or a proxy. It can be
@@ -99,7 +100,8 @@ impl Sessions {
                  query LIKE 'CREATE %INDEX index%ON repack.table%' AS is_repack_index,
                  {BACKEND_START} AS started,
                  date_part('epoch', xact_start) AS transaction_began,
-                 date_part('epoch', query_start) AS began
+                 date_part('epoch', query_start) AS began,
+                 date_part('epoch', state_change) AS changed
              FROM pg_stat_get_activity(NULL)
              WHERE usesysid IS NOT NULL AND {IS_CLIENT}"
         );
@@ -173,6 +175,7 @@ impl Sessions {
                 connected: span(row, "started"),
                 transaction_began: span(row, "transaction_began"),
                 began: span(row, "began"),
+                state_changed: span(row, "changed"),
                 work: [row.optional("transaction_began"), row.optional("began")],
             });
         }

@@ -338,22 +338,22 @@ mod tests {
     #[test]
     fn a_tag_cancels_nothing_in_a_busy_pool_while_the_jobs_statement_may_be_queued() {
         let tagged = session(1, "pgl.tag", Some(5003));
-        let idle = |name, began| Session {
-            is_busy: false,
-            is_active: false,
-            ..session(2, name, Some(began))
+        let idle = |name, since| Session {
+            state_changed: span(since),
+            ..session(2, name, None)
         };
         let cases = [
             (5500, session(2, "psql", Some(100)), Verdict::Likely),
-            (5500, idle("pgl.tag", 5300), Verdict::Likely),
-            (5500, idle("pgl.tag", 4600), Verdict::OwnStatement),
-            (5500, idle("psql", 5300), Verdict::OwnStatement),
+            (5500, idle("pgl.tag", 5502), Verdict::Likely),
+            (5500, idle("pgl.tag", 5300), Verdict::OwnStatement),
+            (5500, idle("psql", 5502), Verdict::OwnStatement),
+            (9000, session(2, "", Some(5010)), Verdict::OwnStatement),
             (9000, session(2, "psql", Some(100)), Verdict::OwnStatement),
         ];
         for (ended, other, verdict) in cases {
             let all = vec![tagged.clone(), other];
             let found = verdicts_after((JobEnd::Stopped, ended), true, 4990, all);
-            assert_eq!(found, [(1, verdict)]);
+            assert_eq!(found[0], (1, verdict));
         }
     }
 

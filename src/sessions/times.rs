@@ -251,9 +251,9 @@ impl<'a> Scene<'a> {
                 .filter(counts);
             let has_too_many = awaited < self.running.len()
                 && each.any(|it| statements.insert(it.id.pid) && statements.len() > awaited);
-            let is_ours = |it: &Session| it.has_tag(self.tags) && fitting.contains_key(&it.id.pid);
+            let fits = |it: &Session| fitting.contains_key(&it.id.pid);
             let may_have_inherited_tag =
-                is_tagged && self.may_have_inherited_tag(session, sockets[0], is_ours);
+                is_tagged && self.may_have_inherited_tag(session, sockets[0], fits);
             has_too_many || self.hidden().any(|it| counts(&it)) || may_have_inherited_tag
         };
         self.running
@@ -269,21 +269,22 @@ impl<'a> Scene<'a> {
         &self,
         session: &Session,
         found: &Candidates<'_>,
-        is_ours: impl Fn(&Session) -> bool,
+        fits: impl Fn(&Session) -> bool,
     ) -> bool {
         if session.link != Link::Unknown || self.is_behind_our_proxy(found.socket) {
             return false;
         }
-        let (sent_at, now) = (found.traffic.sent_at, self.sessions.read_at);
-        let may_be_queued = self.job.ended_at < sent_at + QUEUE_TIME;
-        let mut others = self.sessions.beside(session).filter(|it| !is_ours(it));
-        others.any(|other| {
-            if may_be_queued {
-                let has_run_it =
-                    other.has_tag(self.tags) && other.may_have_begun(sent_at - TICK, now);
-                has_run_it || (other.is_busy && !other.is_pglock)
+        let may_be_queued = self.job.ended_at < found.traffic.sent_at + QUEUE_TIME;
+        // The job's statement can have ended only since its socket was last read.
+        let since = found.traffic.read_at - TICK - self.sessions.round_trip;
+        self.sessions.beside(session).any(|other| {
+            if !may_be_queued {
+                let is_unnamed = other.name.is_empty() || other.name.contains("pgl.");
+                other.is_busy && is_unnamed && !fits(other)
+            } else if other.is_busy {
+                !other.is_pglock && !(other.has_tag(self.tags) && fits(other))
             } else {
-                other.is_busy && (other.name.is_empty() || other.name.contains("pgl."))
+                other.has_tag(self.tags) && other.state_changed.is_some_and(|it| it.latest >= since)
             }
         })
     }
