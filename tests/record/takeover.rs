@@ -134,14 +134,16 @@ fn hosts_that_lose_after_an_outage_skip_the_period_as_usual() {
 }
 
 #[test]
-fn also_past_a_holder_that_shows_no_name_for_a_moment() {
+fn also_after_another_job_that_was_in_line_for_the_key() {
     let server = Server::with_record();
     let _first = server.start("pglock --once-per 1month 1 -c 'gate first; exit 3'");
     server.await_file("first.in");
-    let host = waiter(&server, "exit 4");
-    let _unnamed = server.start("psql -c 'SELECT pg_advisory_lock(1), pg_sleep(1)'");
-    server.await_sql("SELECT count(*) FROM pg_locks WHERE NOT granted", 1);
+    let mut host = waiter(&server, "exit 4");
+    let _other = server.queue("pglock 1 gate other");
     server.open("first");
+    server.await_file("other.in");
+    throughout(seconds(2), "the wait", || host.is_running());
+    server.open("other");
     host.finish().exits(4);
 }
 

@@ -27,8 +27,7 @@ const CONFIRM_TIMEOUT: Duration = Duration::from_secs(4);
 pub struct Attempt<'a> {
     worker: &'a Worker<'a>,
     pub server: Box<dyn Server + 'a>,
-    /// Since when another host may have been starting the period's run.
-    pub contended_since: Moment,
+    pub opened_at: Moment,
     /// In the order of the options.
     pub keys: Vec<Key>,
     /// What is left to take, once outer holders have been asked.
@@ -52,7 +51,7 @@ impl<'a> Attempt<'a> {
         let set = LockSet::new(&connected.keys, worker.invocation.options.sharing);
         Ok(Self {
             worker,
-            contended_since: worker.now(),
+            opened_at: worker.now(),
             held: connected.slot.map(|slot| set.with_slot(slot)),
             notified_until: connected.server.last_ack_sent_at(),
             server: connected.server,

@@ -120,19 +120,9 @@ impl Waiter<'_> {
     ) -> Result<bool, DbError> {
         let options = self.options();
         let mark = holder.and_then(|holder| Some(holder.client.identity()?.mark));
-        // A pooled backend loses its name as it lets go, which must not cost us the takeover.
-        let is_no_pglock = holder.is_some() && mark.is_none() && self.retry.awaited.is_none();
+        let is_no_pglock = holder.is_some() && mark.is_none();
         if !options.is_periodic() || is_no_pglock {
             return Ok(false);
-        }
-        // It has recorded its end, and has yet to let go.
-        if self
-            .retry
-            .awaited
-            .is_some_and(|(run, _)| Some(run.mark().as_str()) == mark)
-        {
-            attempt.contended_since = self.now();
-            return Ok(options.may_take_over(self.now()));
         }
         let Some(record) = attempt.server.open_record()? else {
             return Ok(false);
@@ -156,7 +146,7 @@ impl Waiter<'_> {
             .max(options.lock_delay)
             .max(options.lease.start_delay());
         self.longest_start = self.longest_start.max(START_TIME + delay);
-        Ok(self.now().since(attempt.contended_since) < self.longest_start)
+        Ok(self.now().since(attempt.opened_at) < self.longest_start)
     }
 }
 

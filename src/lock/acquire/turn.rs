@@ -87,6 +87,10 @@ impl Waiter<'_> {
             Try::Won(held) => return Ok(Some(Waited::Won(held))),
             Try::Lost(blocker) => blocker,
         };
+        // The run that we waited for has failed. Whoever has the key, the period still needs its run.
+        if self.retry.awaited.is_some() && self.options().may_take_over(self.now()) {
+            return Err(AcquireError::AwaitsRun);
+        }
         let holder = blocker
             .as_ref()
             .and_then(|blocker| blocker.client.activity.application.as_ref());
