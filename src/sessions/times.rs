@@ -282,7 +282,8 @@ impl<'a> Scene<'a> {
                 let is_unnamed = other.name.is_empty() || other.name.contains("pgl.");
                 other.is_busy && is_unnamed && !fits(other)
             } else if other.is_busy {
-                !other.is_pglock && !(other.has_tag(self.tags) && fits(other))
+                let is_ours = other.has_tag(self.tags) && fits(other);
+                !is_ours && !other.is_pglock
             } else {
                 other.has_tag(self.tags) && other.state_changed.is_some_and(|it| it.latest >= since)
             }
