@@ -50,6 +50,8 @@ pub struct JobSockets {
     /// Whether it has left processes running. Some of the sockets may be theirs, and still open.
     pub has_daemons: bool,
     pub began_at: Moment,
+    /// When it was first about to get a signal, or else its end.
+    pub signalled_at: Moment,
     pub ended_at: Moment,
 }
 
@@ -62,6 +64,7 @@ impl JobSockets {
             has_unread: false,
             has_daemons: false,
             began_at: Moment::now(),
+            signalled_at: Moment::now(),
             ended_at: Moment::now(),
         }
     }

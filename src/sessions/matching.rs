@@ -215,6 +215,7 @@ mod tests {
             sockets: vec![socket],
             has_unread: false,
             began_at: at(0),
+            signalled_at: at(ended),
             ended_at: at(ended),
         };
         let sessions = Sessions {
@@ -338,15 +339,17 @@ mod tests {
     #[test]
     fn a_tag_cancels_nothing_in_a_busy_pool_while_the_jobs_statement_may_be_queued() {
         let tagged = session(1, "pgl.tag", Some(5003));
-        let idle = |name, since| Session {
-            state_changed: span(since),
+        let idle = |name, began, ended| Session {
+            began: span(began),
+            state_changed: span(ended),
             ..session(2, name, None)
         };
         let cases = [
             (5500, session(2, "psql", Some(100)), Verdict::Likely),
-            (5500, idle("pgl.tag", 5502), Verdict::Likely),
-            (5500, idle("pgl.tag", 5300), Verdict::OwnStatement),
-            (5500, idle("psql", 5502), Verdict::OwnStatement),
+            (5500, idle("pgl.tag", 5200, 5502), Verdict::Likely),
+            (5500, idle("pgl.tag", 5200, 5300), Verdict::OwnStatement),
+            (5500, idle("pgl.tag", 5504, 5505), Verdict::OwnStatement),
+            (5500, idle("psql", 5200, 5502), Verdict::OwnStatement),
             (9000, session(2, "", Some(5010)), Verdict::OwnStatement),
             (9000, session(2, "psql", Some(100)), Verdict::OwnStatement),
         ];

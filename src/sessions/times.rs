@@ -275,8 +275,13 @@ impl<'a> Scene<'a> {
             return false;
         }
         let may_be_queued = self.job.ended_at < found.traffic.sent_at + QUEUE_TIME;
-        // The job's statement can have ended only since its socket was last read.
-        let since = found.traffic.read_at - TICK - self.sessions.round_trip;
+        // An idle backend can have had the job's statement only if it was at work as the stop began.
+        let stop = self.job.signalled_at;
+        let was_at_work = |other: &Session| {
+            let has_ended_since = |it: Span| it.latest + TICK + self.sessions.round_trip >= stop;
+            other.may_have_begun(found.traffic.sent_at - TICK, stop)
+                && other.state_changed.is_some_and(has_ended_since)
+        };
         self.sessions.beside(session).any(|other| {
             if !may_be_queued {
                 let is_unnamed = other.name.is_empty() || other.name.contains("pgl.");
@@ -285,7 +290,7 @@ impl<'a> Scene<'a> {
                 let is_ours = other.has_tag(self.tags) && fits(other);
                 !is_ours && !other.is_pglock
             } else {
-                other.has_tag(self.tags) && other.state_changed.is_some_and(|it| it.latest >= since)
+                other.has_tag(self.tags) && was_at_work(other)
             }
         })
     }

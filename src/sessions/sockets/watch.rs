@@ -91,6 +91,7 @@ impl SocketWatch {
             sockets: sockets.by_inode.into_values().collect(),
             has_unread: self.was_late || sockets.unread_at.is_some_and(|at| at >= lately),
             began_at: self.began_at,
+            signalled_at: ending_since,
             ended_at: now,
             ..JobSockets::none()
         }
