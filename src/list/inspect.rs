@@ -52,14 +52,6 @@ pub fn list(
     Ok(entries)
 }
 
-/// Every entry in our database, unless the server does not give them.
-pub fn in_this_database(backend: &mut Backend) -> Result<Option<Vec<Entry>>, DbError> {
-    match backend.optional(&locks_query(THIS_DATABASE), LISTING_TIMEOUT)? {
-        Some(locks) => entries(backend, &locks, &[], false, LISTING_TIMEOUT).map(Some),
-        None => Ok(None),
-    }
-}
-
 pub fn required_on_keys(backend: &mut Backend, keys: &[Key]) -> Result<Vec<Entry>, DbError> {
     let sql = locks_query(&about(keys, Whom::Contenders));
     let locks = backend.guarded(&sql, LISTING_TIMEOUT)?;

@@ -142,7 +142,11 @@ pub fn evict(
         runs.retain(|run| seen_at.get(&run.run).unwrap_or(&began).elapsed() < run.lease);
         let is_any_left = holders.iter().any(|holder| evictor.has_asked(holder));
         if !is_any_left && !runs.is_empty() {
-            evictor.drop_finished(&mut runs)?;
+            let now = others::unfinished_runs(evictor.backend, &[key], LISTING_TIMEOUT);
+            if let Some(now) = allow_rejection(now)? {
+                // A missing row is written again under another number, with the same mark.
+                runs.retain(|run| now.iter().any(|it| it.run.mark() == run.run.mark()));
+            }
         }
         if (!is_any_left && runs.is_empty()) || until.has_passed() {
             break holders;
@@ -205,15 +209,6 @@ impl Evictor<'_> {
         let mut entries = inspect::required_on_keys(self.backend, &[self.key])?;
         entries.retain(|entry| entry.state <= State::Reclaiming);
         Ok(entries)
-    }
-
-    fn drop_finished(&mut self, runs: &mut Vec<Unfinished>) -> Result<(), DbError> {
-        let now = others::unfinished_runs(self.backend, &[self.key], LISTING_TIMEOUT);
-        if let Some(now) = allow_rejection(now)? {
-            // A missing row is written again under another number, with the same mark.
-            runs.retain(|run| now.iter().any(|it| it.run.mark() == run.run.mark()));
-        }
-        Ok(())
     }
 
     fn has_asked(&self, holder: &Entry) -> bool {

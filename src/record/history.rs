@@ -8,6 +8,7 @@ use super::fragments::{REMAINING_WAIT, STARTED, literals};
 use super::period::ID_PATTERN;
 use super::row::PastRun;
 use super::trust::{Record, require};
+use crate::backend::sql::THIS_DATABASE;
 use crate::backend::startup;
 use crate::backend::transaction::{Backend, KEEP, Then};
 use crate::connecting::{ConnectNotice, DbError, Dial, Row};
@@ -15,7 +16,7 @@ use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::spec::KeySpec;
 use crate::list::entry::{Entry, State};
-use crate::list::inspect::{self, LISTING_TTL};
+use crate::list::inspect::{self, LISTING_TIMEOUT, LISTING_TTL, locks_query};
 
 /// The server sorts the whole record before it sends the first row.
 const HISTORY_TIMEOUT: Duration = Duration::from_secs(600);
@@ -253,10 +254,10 @@ fn holders(backend: &mut Backend) -> Result<Option<Holders>, DbError> {
     if backend.server.is_standby {
         return Ok(Some(holders));
     }
-    let Some(entries) = inspect::in_this_database(backend)? else {
+    let Some(locks) = backend.optional(&locks_query(THIS_DATABASE), LISTING_TIMEOUT)? else {
         return Ok(None);
     };
-    for entry in entries {
+    for entry in inspect::entries(backend, &locks, &[], false, LISTING_TIMEOUT)? {
         if entry.state <= State::Reclaiming {
             holders
                 .entry(entry.key.to_string())

@@ -38,18 +38,10 @@ pub fn can_list_processes() -> bool {
     process(Pid::this()).is_some()
 }
 
-/// Every process, or `None` where they cannot be listed.
+/// Every process that can be read.
 pub fn processes() -> Option<Vec<Process>> {
-    if !can_list_processes() {
-        return None;
-    }
-    Some(
-        numbers_in("/proc".into())?
-            .into_iter()
-            .map(Pid::from_raw)
-            .filter_map(process)
-            .collect(),
-    )
+    let pids = numbers_in("/proc".into())?.into_iter().map(Pid::from_raw);
+    Some(pids.filter_map(process).collect())
 }
 
 pub fn process_name(pid: Pid) -> Option<String> {
