@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use crate::backend::session::CLEAR_NAME;
-use crate::backend::sql::{self, LOCKS, THIS_DATABASE, is_superuser};
+use crate::backend::sql::{self, LOCKS, NOW, THIS_DATABASE, is_superuser};
 use crate::backend::transaction::{Backend, Then};
 use crate::connecting::{DbError, DbErrorKind, allow_rejection};
 use crate::invocation::RunId;
@@ -121,6 +121,8 @@ pub fn evict(
         };
     let first = evictor.holders()?;
     let began = Moment::now();
+    let clock = format!("SELECT {NOW} AS now");
+    let asked_at = evictor.backend.query(&clock, Then::Unchanged)?.get("now")?;
     evictor.ask(first.iter().filter(|holder| holder.identity().is_some()))?;
     for run in runs.iter().filter(|run| !is_held(run, &first)) {
         on_unreached(run);
@@ -163,7 +165,7 @@ pub fn evict(
         if evictor.has_asked(holder) && awaited_by(holder, &holders, &runs).is_some() {
             remaining.push((holder.clone(), Obstacle::NotStarted));
         } else if evictor.has_asked(holder) {
-            remaining.push((holder.clone(), evictor.obstacle(holder, began)?));
+            remaining.push((holder.clone(), evictor.obstacle(holder, asked_at)?));
         } else if first
             .iter()
             .any(|it| it.identity().is_none() && it.backend == holder.backend)
@@ -253,11 +255,11 @@ impl Evictor<'_> {
         Ok(())
     }
 
-    fn obstacle(&mut self, holder: &Entry, asked_at: Moment) -> Result<Obstacle, DbError> {
+    /// `asked_at` is on the server's clock.
+    fn obstacle(&mut self, holder: &Entry, asked_at: f64) -> Result<Obstacle, DbError> {
         let sql = format!(
-            "SELECT state_change < clock_timestamp() - interval '{} ms' AS is_silent
+            "SELECT date_part('epoch', state_change) < {asked_at} AS is_silent
              FROM pg_stat_get_activity({})",
-            asked_at.elapsed().as_millis(),
             holder.backend.unwrap_or_default()
         );
         let answer = self.backend.optional(&sql, LISTING_TIMEOUT)?;
