@@ -75,7 +75,8 @@ killed_with_tag_behind_pgbouncer() {
 
 killed_with_connection_check() {
   begin "killed-check-$1"
-  PGHOST=$1 PGDATABASE=checked kill_outright
+  # The server notices only at its next check.
+  PGHOST=$1 PGDATABASE=checked kill_outright --lock-delay 1
   no_overlap
   passed
 }
