@@ -58,12 +58,19 @@ fn parents_that_watch_for_a_stopped_child_see_none() {
 #[test]
 #[ignore = "needs script"]
 fn a_parent_that_stops_itself_again_goes_on() {
-    let scene = Scene::new(&format!("{PGLOCK} 1 script -qec 'sh work' /dev/null"));
+    let job = "echo $PPID >parent; exec sh work";
+    let scene = Scene::new(&format!("{PGLOCK} 1 script -qec '{job}' /dev/null"));
     pause_and_resume(
         &scene.relay,
         || scene.holder.stderr(),
         || scene.assert_stands_still(),
     );
+    // script(1) misses the end of a child while the SIGCHLD of its stop is still pending.
+    let status = format!("/proc/{}/status", scene.server.await_file("parent"));
+    until("no pending signal", || {
+        let status = std::fs::read_to_string(&status).unwrap();
+        status.contains("ShdPnd:\t0000000000000000")
+    });
     scene.server.open("A");
     scene.holder.finish().exits(0);
 }
