@@ -67,9 +67,10 @@ fn a_parent_that_stops_itself_again_goes_on() {
     );
     // script(1) misses the end of a child while the SIGCHLD of its stop is still pending.
     let status = format!("/proc/{}/status", scene.server.await_file("parent"));
-    until("no pending signal", || {
+    until("no pending SIGCHLD", || {
         let status = std::fs::read_to_string(&status).unwrap();
-        status.contains("ShdPnd:\t0000000000000000")
+        let pending = status.lines().find_map(|it| it.strip_prefix("ShdPnd:\t"));
+        u64::from_str_radix(pending.unwrap(), 16).unwrap() & 1 << (libc::SIGCHLD - 1) == 0
     });
     scene.server.open("A");
     scene.holder.finish().exits(0);
