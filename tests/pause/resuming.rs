@@ -65,12 +65,16 @@ fn a_parent_that_stops_itself_again_goes_on() {
         || scene.holder.stderr(),
         || scene.assert_stands_still(),
     );
-    // script(1) misses the end of a child while the SIGCHLD of its stop is still pending.
+    // script(1) misses the end of a child while an earlier SIGCHLD is pending. The child sends the
+    // last of those when it runs again.
+    let log = scene.server.read("log");
+    until("more work", || scene.server.read("log") != log);
     let status = format!("/proc/{}/status", scene.server.await_file("parent"));
     until("no pending SIGCHLD", || {
         let status = std::fs::read_to_string(&status).unwrap();
         let pending = status.lines().find_map(|it| it.strip_prefix("ShdPnd:\t"));
-        u64::from_str_radix(pending.unwrap(), 16).unwrap() & 1 << (libc::SIGCHLD - 1) == 0
+        let pending = u64::from_str_radix(pending.unwrap(), 16).unwrap();
+        status.contains("State:\tS") && pending & 1 << (libc::SIGCHLD - 1) == 0
     });
     scene.server.open("A");
     scene.holder.finish().exits(0);
