@@ -1,11 +1,8 @@
 //! Each feature through the binary, at a usual size and at ten times that.
 
-use std::env;
 use std::process::{Child, Command, Stdio};
 
-use super::{Transport, command, median, milliseconds, output, read_line};
-
-const ROUNDS: usize = 21;
+use super::{Transport, binaries, command, compare, milliseconds, output, read_line};
 
 /// Shell lines, in which `$P` is the binary and `$N` the size. `$ALSO` has that many keys, and
 /// `$NESTED` that many pglocks.
@@ -71,27 +68,14 @@ fn holders(size: usize) -> Vec<Child> {
 }
 
 pub fn measure() {
-    let binaries: Vec<String> = ["pglock".into()]
-        .into_iter()
-        .chain(env::var("BENCH_OTHER"))
-        .collect();
+    let binaries = binaries();
     for size in [3, 30] {
-        println!("\nEach feature at size {size}, median of {ROUNDS}: {binaries:?}");
         let holders = holders(size);
         output(shell("$P --once-per 1month periodic true", "pglock", size));
         for (name, line) in FEATURES {
-            let mut samples = vec![vec![]; binaries.len()];
-            let mut order: Vec<usize> = (0..binaries.len()).collect();
-            for _ in 0..ROUNDS {
-                fastrand::shuffle(&mut order);
-                for &index in &order {
-                    samples[index].push(milliseconds(shell(line, &binaries[index], size)));
-                }
-            }
-            let times = samples
-                .into_iter()
-                .map(|it| format!("{:9.1} ms", median(it)));
-            println!("  {name:<34}{}", times.collect::<String>());
+            compare(&format!("{name}, size {size}"), &binaries, 21, |binary| {
+                milliseconds(shell(line, binary, size))
+            });
         }
         for mut holder in holders {
             assert!(holder.wait().unwrap().success());

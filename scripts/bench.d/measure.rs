@@ -181,6 +181,12 @@ fn with_other(wrappers: &[(&'static str, &'static str)]) -> Vec<(&'static str, &
     wrappers.iter().copied().chain(other).collect()
 }
 
+/// This pglock, and the one that `BENCH_OTHER` names.
+fn binaries() -> Vec<(&'static str, &'static str)> {
+    let other = env::var("BENCH_OTHER").map(|path| ("the other pglock", &*path.leak()));
+    [("pglock", "pglock")].into_iter().chain(other).collect()
+}
+
 fn start_up(transport: Transport, title: &str, wrappers: &[(&'static str, &'static str)]) {
     compare(title, &with_other(wrappers), 101, |wrapper| {
         // The last backend is still exiting.
@@ -347,9 +353,7 @@ fn main() {
         );
     }
     if wanted("status") {
-        let other = env::var("BENCH_OTHER").ok();
-        let mut binaries = vec![("pglock", "pglock")];
-        binaries.extend(other.as_deref().map(|path| ("the other pglock", path)));
+        let binaries = binaries();
         for option in ["--status", "--history"] {
             for keys in [100_000, 1_000_000] {
                 let (title, arguments) = (
