@@ -120,7 +120,7 @@ impl ProgressLine {
         }
         let blocker = progress.blocker.as_deref();
         let sentence = holders::in_the_way(subject, &progress.location, blocker);
-        if blocker.is_some_and(|it| is_ancestor(&it.client)) && !self.told_of_ancestor {
+        if !self.told_of_ancestor && blocker.is_some_and(|it| is_ancestor(&it.client)) {
             self.told_of_ancestor = true;
             super::error(format_args!(
                 "{sentence}; this command runs under that pglock but cannot reach it, as from \
