@@ -30,8 +30,8 @@ struct State {
     silent_at: Option<&'static str>,
     /// Texts to hold a query back for, each with whether one is being held.
     held_texts: Vec<(&'static str, bool)>,
-    /// The next query that has this text is cancelled after so many of its statements.
-    cancel_at: Option<(&'static str, usize)>,
+    /// The next query that has this text gets another statement after so many of its own.
+    insert_at: Option<(&'static str, usize, &'static str)>,
     /// How many statements the last such query had.
     statements: usize,
     /// How many queries clients have sent.
@@ -131,16 +131,22 @@ impl Relay {
         self.change(|state| state.held_texts.retain(|(held, _)| *held != text));
     }
 
-    /// Has the server cancel the next query with this text, after `position` of its statements and
-    /// before its last.
+    /// Puts `sql` into the next query with this text, after `position` of its statements and before
+    /// its last.
+    pub fn insert_within(&self, text: &'static str, position: usize, sql: &'static str) {
+        self.change(|state| state.insert_at = Some((text, position, sql)));
+    }
+
+    /// Has the server cancel the query at that place.
     pub fn cancel_within(&self, text: &'static str, position: usize) {
-        self.change(|state| state.cancel_at = Some((text, position)));
+        let cancel = "SELECT pg_catalog.pg_cancel_backend(pg_backend_pid()), pg_sleep(9)";
+        self.insert_within(text, position, cancel);
     }
 
     /// How many statements that query had, once it has come.
     pub fn cancelled_statements(&self) -> Option<usize> {
         let state = self.shared.state.lock().unwrap();
-        state.cancel_at.is_none().then_some(state.statements)
+        state.insert_at.is_none().then_some(state.statements)
     }
 
     pub fn queries(&self) -> usize {
@@ -155,6 +161,16 @@ impl Relay {
     /// Like a NAT that forgets: neither side of the open connections hears anything more.
     pub fn forget(&self) {
         self.change(|state| state.abandoned = state.connections.len());
+    }
+
+    /// Breaks the open connections for the server, and the clients hear nothing more.
+    pub fn reset_for_server(&self) {
+        self.change(|state| {
+            state.abandoned = state.connections.len();
+            for [_, server] in &state.connections {
+                let _ = server.shutdown(Shutdown::Both);
+            }
+        });
     }
 
     /// Breaks the connections for the clients, and for the server only if it is `told`.
@@ -178,17 +194,18 @@ impl Relay {
 }
 
 impl State {
-    fn insert_cancel(&mut self, query: &mut Vec<u8>) {
+    fn insert_statement(&mut self, query: &mut Vec<u8>) {
         let text = String::from_utf8_lossy(&query[5..]).into_owned();
-        let Some((_, position)) = self.cancel_at.take_if(|(wanted, _)| text.contains(*wanted))
+        let Some((_, position, sql)) = self
+            .insert_at
+            .take_if(|(wanted, ..)| text.contains(*wanted))
         else {
             return;
         };
         let mut statements: Vec<&str> = text.trim_end_matches('\0').split(';').collect();
         statements.retain(|statement| !statement.trim().is_empty());
         self.statements = statements.len();
-        let cancel = "SELECT pg_catalog.pg_cancel_backend(pg_backend_pid()), pg_sleep(9)";
-        statements.insert(position.min(self.statements - 1), cancel);
+        statements.insert(position.min(self.statements - 1), sql);
         let body = statements.join(";") + "\0";
         let length = (body.len() as u32 + 4).to_be_bytes();
         *query = [b"Q", &length[..], body.as_bytes()].concat();
@@ -227,7 +244,7 @@ impl Shared {
             }
             let mut bytes = buffer[..length].to_vec();
             if upward && bytes.starts_with(b"Q") {
-                state.insert_cancel(&mut bytes);
+                state.insert_statement(&mut bytes);
             }
             let state = self
                 .changed
