@@ -24,6 +24,15 @@ pub const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
 pub const KEEP: &str = "SAVEPOINT kept";
 const UNDO: &str = "ROLLBACK TO kept";
 
+/// Whether a row of `pg_stat_activity` is a pglock's between two transactions. Its name is local to
+/// each, so it has none from the commit in [`Backend::chain`] until the next is set up or recovered.
+pub fn is_between_transactions() -> String {
+    format!(
+        "NOT starts_with(application_name, 'pglock ') AND state ~ 'active|aborted'
+         AND (strpos(query, '{IDENTITY}') > 0 OR starts_with(query, 'ROLLBACK '))"
+    )
+}
+
 pub struct Backend {
     pub connection: Connection,
     /// Behind a pooler, this is true only within the transaction that learned it.

@@ -11,7 +11,7 @@ use postgres::error::SqlState;
 use super::after_job::AfterJob;
 use super::holder::{Holder, end_backends};
 use super::messages::{LockEvent, OwnLock};
-use super::server::{Claim, Server};
+use super::server::Server;
 use super::worker::{Orders, Worker};
 use crate::backend::signal::BackendId;
 use crate::backend::sql::AcquireMode;
@@ -272,7 +272,7 @@ impl<'a> Reclaimer<'a, '_> {
         Ok(())
     }
 
-    /// `None` if the server does not tell in time.
+    /// `None` if the server does not tell in time, or does not show who has our old backend.
     fn find_rivals(&mut self) -> Result<Option<Rivals>, DbError> {
         let locks: Vec<(Key, bool)> = self.lost.set.locks().collect();
         let markers = self
@@ -293,7 +293,12 @@ impl<'a> Reclaimer<'a, '_> {
                 continue;
             }
             let wanted = locks.iter().find(|&&(key, _)| key == claim.key);
-            if self.is_old_backend(&claim) {
+            let was_ours = self.has_used(&claim.backend);
+            if was_ours && claim.is_renewing {
+                return Ok(None);
+            }
+            // A pooled backend goes on to other clients.
+            if was_ours && claim.application == self.worker.invocation.application {
                 rivals.is_kept |= wanted.is_some();
                 if !rivals.old_backends.contains(&claim.backend) {
                     rivals.old_backends.push(claim.backend);
@@ -315,12 +320,11 @@ impl<'a> Reclaimer<'a, '_> {
         Ok(Some(rivals))
     }
 
-    /// A pid can be reused, and a pooled backend goes on to other clients.
-    fn is_old_backend(&self, claim: &Claim) -> bool {
-        let is_same = |used: &BackendId| {
-            used.pid == claim.backend.pid && (used.started.is_none() || *used == claim.backend)
-        };
-        claim.application == self.worker.invocation.application && self.used.iter().any(is_same)
+    /// A pid can be reused.
+    fn has_used(&self, backend: &BackendId) -> bool {
+        self.used
+            .iter()
+            .any(|used| used.pid == backend.pid && (used.started.is_none() || used == backend))
     }
 
     /// The lock is ours again.

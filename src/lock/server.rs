@@ -269,6 +269,8 @@ pub struct Claim {
     pub is_shared: bool,
     pub is_granted: bool,
     pub application: String,
+    /// A pooled pglock shows no name while it replaces its transaction.
+    pub is_renewing: bool,
     /// A pglock shows its keepalive message only once its job has started.
     pub shows_message: bool,
 }

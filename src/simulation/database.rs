@@ -149,6 +149,7 @@ impl Database {
             is_shared,
             is_granted,
             application: self.sessions[pid].application.clone(),
+            is_renewing: false,
             shows_message: self.sessions[pid].shows_message,
         };
         let mut table = Vec::new();

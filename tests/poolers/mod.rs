@@ -1,4 +1,5 @@
 //! Holding a lock behind a pooler.
 
 mod pooling;
+mod renewals;
 mod reused_backends;

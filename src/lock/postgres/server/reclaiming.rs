@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::RealServer;
 use crate::backend::signal::{self, BackendId};
 use crate::backend::sql::{self, BACKEND_START, LOCKS, THIS_DATABASE};
-use crate::backend::transaction::Then;
+use crate::backend::transaction::{Then, is_between_transactions};
 use crate::connecting::DbError;
 use crate::key::Key;
 use crate::lock::server::{Claim, Reclaiming};
@@ -17,11 +17,12 @@ impl Reclaiming for RealServer<'_> {
         let sql = format!(
             "SET LOCAL role = none;
              SELECT pid, classid, objid, objsubid, granted, mode = 'ShareLock' AS shared, application_name,
-                    {BACKEND_START} AS started,
+                    {BACKEND_START} AS started, {} AS is_renewing,
                     starts_with(query, 'SELECT ''') OR starts_with(query, 'SELECT E''') AS shows_message
              FROM {LOCKS}
              LEFT JOIN pg_stat_get_activity(NULL) USING (pid)
              WHERE locktype = 'advisory' AND {THIS_DATABASE} AND ({})",
+            is_between_transactions(),
             sql::join(keys.iter().copied().map(sql::is_lock_on), " OR ")
         );
         let Some(answer) = self.backend.optional(&sql, CLAIMS_TIMEOUT)? else {
@@ -42,6 +43,7 @@ impl Reclaiming for RealServer<'_> {
                 is_shared: row.is_true("shared"),
                 is_granted: row.is_true("granted"),
                 application: row.optional("application_name").unwrap_or_default(),
+                is_renewing: row.is_true("is_renewing"),
                 shows_message: row.is_true("shows_message"),
             });
         }

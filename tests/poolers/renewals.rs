@@ -1,0 +1,103 @@
+//! Between two of a pooled holder's transactions, its backend has the lock but not its name.
+
+use crate::support::process::Process;
+use crate::support::*;
+
+/// A heartbeat's statements up to its commit.
+const UP_TO_COMMIT: usize = 4;
+const CHAIN: &str = "COMMIT AND CHAIN";
+/// After a cancel there, these two messages put things right.
+const RECOVERY: [&str; 2] = ["ROLLBACK TO kept; SELECT", "ROLLBACK AND CHAIN"];
+const POLL: &str = "AS shows_message";
+
+fn await_backend(server: &Server, condition: &str) {
+    server.await_sql(
+        &format!("SELECT count(*) FROM pg_stat_activity WHERE {condition}"),
+        1,
+    );
+}
+
+/// Returns once the holder has taken its timestamps, and sends only heartbeats.
+fn hold(server: &Server, relay: &Relay, options: &str) -> Process {
+    let options = format!("--ttl 1h --keepalive 50ms {options}");
+    let holder = server.over_tcp(relay.port).hold(&options, "job");
+    await_backend(server, "query ~ '^SELECT .pglock holds'");
+    holder
+}
+
+/// Waits until the holder has looked for its backend twice, on a new connection.
+fn await_polls(relay: &Relay) {
+    for _ in 0..3 {
+        relay.hold_back(POLL);
+        until("a poll", || relay.is_holding_back(POLL));
+        relay.pass(POLL);
+    }
+}
+
+fn job_outlasts_a_slow_renewal(server: &Server, port: u16, options: &str) {
+    let relay = Relay::to(port);
+    let holder = hold(server, &relay, options);
+    let obstacle = server.session("SELECT pg_advisory_lock(99)");
+    relay.insert_within(CHAIN, UP_TO_COMMIT, "SELECT pg_advisory_xact_lock(99)");
+    await_backend(server, "wait_event = 'advisory' AND application_name = ''");
+    await_polls(&relay);
+    drop(obstacle);
+    server.open("job");
+    holder.finish().exits(0).is_silent();
+}
+
+#[test]
+fn a_slow_renewal_is_no_revocation() {
+    in_parallel(["1", "-s 1", "--slots 2 --also 2 1"], |options| {
+        let server = Server::with_record();
+        let pooler = ReusingPooler::to(server.port);
+        job_outlasts_a_slow_renewal(&server, pooler.port, options);
+    });
+}
+
+#[test]
+#[ignore = "needs PgBouncer"]
+fn nor_is_it_behind_pgbouncer() {
+    let server = Server::start();
+    let pooler = Pooler::start(&server, "transaction", 5);
+    job_outlasts_a_slow_renewal(&server, pooler.port, "1");
+}
+
+#[test]
+fn nor_is_a_cancelled_one_on_a_link_that_stalls() {
+    in_parallel(RECOVERY, |message| {
+        let server = Server::with_record();
+        let pooler = ReusingPooler::to(server.port);
+        let relay = Relay::to(pooler.port);
+        let holder = hold(&server, &relay, "1");
+        relay.hold_back(message);
+        relay.cancel_within(CHAIN, UP_TO_COMMIT);
+        until("the recovery", || relay.is_holding_back(message));
+        await_backend(&server, "state ~ 'aborted' AND application_name = ''");
+        await_polls(&relay);
+        relay.pass(message);
+        server.open("job");
+        holder.finish().exits(0).is_silent();
+        server.await_sql("SELECT count(*) FROM pg_locks WHERE objid = 1", 0);
+    });
+}
+
+#[test]
+fn another_program_that_gets_the_backend_and_the_key_is_noticed_at_once() {
+    let server = Server::start();
+    let pooler = ReusingPooler::to(server.port);
+    let relay = Relay::to(pooler.port);
+    let holder = hold(&server, &relay, "1");
+    let backend = server.holders(1);
+    // The holder's search must not get the backend first.
+    relay.retarget(server.reserve_port());
+    relay.reset_for_server();
+    await_backend(&server, &format!("pid = {backend} AND state = 'idle'"));
+    let _other = server
+        .over_tcp(pooler.port)
+        .start("psql -c 'SELECT pg_advisory_xact_lock(1), pg_sleep(600)'");
+    until("the other program's lock", || server.holders(1) == backend);
+    relay.retarget(pooler.port);
+    holder.finish().exits(75);
+    assert_eq!(server.holders(1), backend);
+}
