@@ -44,6 +44,7 @@ pub struct Entry {
 pub struct Activity {
     /// False if the view could not be read.
     pub is_known: bool,
+    pub is_renewing: bool,
     pub application: Option<String>,
     pub user: Option<String>,
     pub client: Option<String>,
@@ -84,6 +85,13 @@ impl Entry {
 
     pub fn identity(&self) -> Option<Identity<'_>> {
         Identity::parse(self.activity.application.as_deref()?)
+    }
+
+    /// Whether this is a pooled pglock that shows no name, since it is replacing its transaction.
+    /// Another role cannot see its statement, but only a pglock takes a timestamp.
+    pub fn is_renewing(&self) -> bool {
+        let is_unnamed = self.activity.is_known && self.activity.application.is_none();
+        self.activity.is_renewing || (is_unnamed && self.has_timestamp)
     }
 
     pub fn has_mark(&self, mark: &str) -> bool {

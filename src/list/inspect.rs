@@ -5,16 +5,19 @@ use std::time::Duration;
 
 use super::entry::{self, Activity, Entry};
 use crate::backend::sql::{self, LOCKS, NOW, THIS_DATABASE};
-use crate::backend::transaction::Backend;
-use crate::connecting::{Answer, DbError};
+use crate::backend::transaction::{Backend, is_between_transactions};
+use crate::connecting::DbError;
 use crate::key::Key;
 use crate::key::derived::FIRST_TICKET;
 use crate::key::spec::KeySpec;
 use crate::key::tools::{self, Source};
+use crate::time::Moment;
 
 /// For `--list` and `--check`, which have nothing else to do.
 pub const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
 pub const LISTING_TTL: Duration = Duration::from_secs(60);
+/// For how long the locks are read again while a pooled pglock shows no name.
+const RENEWAL_TIME: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Whom {
@@ -24,14 +27,26 @@ pub enum Whom {
     Contenders,
 }
 
+#[derive(Clone, Copy)]
+pub struct Timeouts {
+    pub locks: Duration,
+    pub activity: Duration,
+}
+
+impl Timeouts {
+    const LISTING: Self = Self {
+        locks: LISTING_TIMEOUT,
+        activity: LISTING_TIMEOUT,
+    };
+}
+
 /// Every advisory lock in every database of the server, or those under the key that `only` resolves to.
 pub fn list(
     backend: &mut Backend,
     only: Option<&KeySpec>,
     keys: &[Key],
 ) -> Result<Vec<Entry>, DbError> {
-    let locks = backend.guarded(&locks_query("true"), LISTING_TIMEOUT)?;
-    let mut entries = entries(backend, &locks, keys, true, LISTING_TIMEOUT)?;
+    let mut entries = entries(backend, "true", keys, true, Timeouts::LISTING)?;
     // Some tools' keys differ from one database to the next.
     let wanted_in = |database: &str| match only.map(|spec| &spec.source) {
         Some(Source::Database(formula, schema)) => Some(formula(database, schema)),
@@ -53,13 +68,20 @@ pub fn list(
 }
 
 pub fn required_on_keys(backend: &mut Backend, keys: &[Key]) -> Result<Vec<Entry>, DbError> {
-    let sql = locks_query(&about(keys, Whom::Contenders));
-    let locks = backend.guarded(&sql, LISTING_TIMEOUT)?;
-    entries(backend, &locks, keys, false, LISTING_TIMEOUT)
+    on_keys(backend, keys, Whom::Contenders, Timeouts::LISTING)
 }
 
-/// Selects these keys and their families.
-pub fn about(keys: &[Key], whom: Whom) -> String {
+pub fn in_this_database(backend: &mut Backend) -> Result<Vec<Entry>, DbError> {
+    entries(backend, THIS_DATABASE, &[], false, Timeouts::LISTING)
+}
+
+/// These keys and their families.
+pub fn on_keys(
+    backend: &mut Backend,
+    keys: &[Key],
+    whom: Whom,
+    timeouts: Timeouts,
+) -> Result<Vec<Entry>, DbError> {
     let members = match whom {
         Whom::Holders => format!(" AND (objid < '{FIRST_TICKET}' OR mode = 'ShareLock')"),
         Whom::Contenders => String::new(),
@@ -71,30 +93,43 @@ pub fn about(keys: &[Key], whom: Whom) -> String {
             key.family()
         )
     });
-    format!(
-        "{THIS_DATABASE} AND ({})",
-        sql::join(each.chain(["false".into()]), " OR ")
-    )
+    let each = sql::join(each.chain(["false".into()]), " OR ");
+    let condition = format!("{THIS_DATABASE} AND ({each})");
+    entries(backend, &condition, keys, false, timeouts)
 }
 
-pub fn locks_query(condition: &str) -> String {
-    format!(
+/// The locks that meet `condition`, with what we may see of each backend.
+fn entries(
+    backend: &mut Backend,
+    condition: &str,
+    known: &[Key],
+    with_text: bool,
+    timeouts: Timeouts,
+) -> Result<Vec<Entry>, DbError> {
+    let mut entries = read(backend, condition, known, with_text, timeouts)?;
+    let (began, patience) = (Moment::now(), RENEWAL_TIME.min(timeouts.locks / 2));
+    while entries.iter().any(Entry::is_renewing) && began.elapsed() < patience {
+        std::thread::sleep(began.elapsed());
+        entries = read(backend, condition, known, with_text, timeouts)?;
+    }
+    Ok(entries)
+}
+
+fn read(
+    backend: &mut Backend,
+    condition: &str,
+    known: &[Key],
+    with_text: bool,
+    timeouts: Timeouts,
+) -> Result<Vec<Entry>, DbError> {
+    let sql = format!(
         "SELECT floor({NOW}) AS now;
          SELECT (SELECT datname FROM pg_database WHERE oid = database), classid, objid, objsubid,
                 mode = 'ShareLock' AS shared, granted, pid
          FROM {LOCKS}
          WHERE locktype = 'advisory' AND {condition}"
-    )
-}
-
-/// Reads the answer to [`locks_query`], and adds what we may see of each backend.
-pub fn entries(
-    backend: &mut Backend,
-    locks: &Answer,
-    known: &[Key],
-    with_text: bool,
-    timeout: Duration,
-) -> Result<Vec<Entry>, DbError> {
+    );
+    let locks = backend.guarded(&sql, timeouts.locks)?;
     let mut entries = Vec::new();
     for row in locks.rows_with("classid") {
         let key = Key::from_columns(row.get("classid")?, row.get("objid")?, row.get("objsubid")?);
@@ -104,7 +139,7 @@ pub fn entries(
             ..Entry::new(key, is_shared, is_granted, row.optional("pid"))
         });
     }
-    let activities = activities(backend, &entries, with_text, timeout)?;
+    let activities = activities(backend, &entries, with_text, timeouts.activity)?;
     // Those who are blocked get the lock in the order in which they asked.
     let found = |entry: &Entry| activities.get(&entry.backend?);
     entries.sort_by_key(|entry| (found(entry).map(|(order, _)| *order), entry.backend));
@@ -141,10 +176,11 @@ fn activities(
     let query = |text: &str| {
         format!(
             "SELECT pid, application_name, COALESCE(client_hostname, host(client_addr)) AS client,
-                    floor({NOW} - date_part('epoch', backend_start)) AS age{text}
+                    floor({NOW} - date_part('epoch', backend_start)) AS age, {} AS is_renewing{text}
              FROM pg_stat_activity
              WHERE pid = ANY ('{{{}}}'::int4[])
              ORDER BY query_start, pid",
+            is_between_transactions(),
             sql::join(pids.iter().map(i32::to_string), ",")
         )
     };
@@ -169,6 +205,7 @@ fn activities(
             .map(|(order, row)| {
                 let activity = Activity {
                     is_known: true,
+                    is_renewing: row.is_true("is_renewing"),
                     application: row.optional("application_name"),
                     user: row.optional("usename"),
                     client: row.optional("client"),

@@ -8,15 +8,14 @@ use super::fragments::{REMAINING_WAIT, STARTED, literals};
 use super::period::ID_PATTERN;
 use super::row::PastRun;
 use super::trust::{Record, require};
-use crate::backend::sql::THIS_DATABASE;
 use crate::backend::startup;
 use crate::backend::transaction::{Backend, KEEP, Then};
-use crate::connecting::{ConnectNotice, DbError, Dial, Row};
+use crate::connecting::{ConnectNotice, DbError, Dial, Row, allow_rejection};
 use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::spec::KeySpec;
 use crate::list::entry::{Entry, State};
-use crate::list::inspect::{self, LISTING_TIMEOUT, LISTING_TTL, locks_query};
+use crate::list::inspect::{self, LISTING_TTL};
 
 /// The server sorts the whole record before it sends the first row.
 const HISTORY_TIMEOUT: Duration = Duration::from_secs(600);
@@ -254,10 +253,10 @@ fn holders(backend: &mut Backend) -> Result<Option<Holders>, DbError> {
     if backend.server.is_standby {
         return Ok(Some(holders));
     }
-    let Some(locks) = backend.optional(&locks_query(THIS_DATABASE), LISTING_TIMEOUT)? else {
+    let Some(entries) = allow_rejection(inspect::in_this_database(backend))? else {
         return Ok(None);
     };
-    for entry in inspect::entries(backend, &locks, &[], false, LISTING_TIMEOUT)? {
+    for entry in entries {
         if entry.state <= State::Reclaiming {
             holders
                 .entry(entry.key.to_string())

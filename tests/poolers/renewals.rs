@@ -1,6 +1,8 @@
 //! Between two of a pooled holder's transactions, its backend has the lock but not its name.
 
-use crate::support::process::Process;
+use postgres::Client;
+
+use crate::support::process::{Output, Process};
 use crate::support::*;
 
 /// A heartbeat's statements up to its commit.
@@ -8,6 +10,7 @@ const UP_TO_COMMIT: usize = 4;
 const CHAIN: &str = "COMMIT AND CHAIN";
 /// After a cancel there, these two messages put things right.
 const RECOVERY: [&str; 2] = ["ROLLBACK TO kept; SELECT", "ROLLBACK AND CHAIN"];
+const BLOCK: &str = "SELECT pg_advisory_xact_lock(99)";
 const POLL: &str = "AS shows_message";
 
 fn await_backend(server: &Server, condition: &str) {
@@ -38,7 +41,7 @@ fn job_outlasts_a_slow_renewal(server: &Server, port: u16, options: &str) {
     let relay = Relay::to(port);
     let holder = hold(server, &relay, options);
     let obstacle = server.session("SELECT pg_advisory_lock(99)");
-    relay.insert_within(CHAIN, UP_TO_COMMIT, "SELECT pg_advisory_xact_lock(99)");
+    relay.insert_within(CHAIN, UP_TO_COMMIT, BLOCK);
     await_backend(server, "wait_event = 'advisory' AND application_name = ''");
     await_polls(&relay);
     drop(obstacle);
@@ -100,4 +103,61 @@ fn another_program_that_gets_the_backend_and_the_key_is_noticed_at_once() {
     relay.retarget(pooler.port);
     holder.finish().exits(75);
     assert_eq!(server.holders(1), backend);
+}
+
+/// Has `line` look at the locks while the holder behind `link` is renewing, which that then finishes.
+fn run_during_a_renewal(server: &Server, link: &Relay, line: &str, obstacle: Client) -> Output {
+    const LOCKS: &str = "AS shared, granted";
+    const ACTIVITY: &str = "AS client";
+    await_backend(server, "wait_event = 'advisory' AND application_name = ''");
+    link.set_silent(true);
+    let relay = Relay::to(server.port);
+    relay.hold_back(ACTIVITY);
+    let observer = server.over_tcp(relay.port).start(line);
+    until("the first look", || relay.is_holding_back(ACTIVITY));
+    relay.hold_back(LOCKS);
+    relay.pass(ACTIVITY);
+    until("the second look", || relay.is_holding_back(LOCKS));
+    drop(obstacle);
+    await_backend(server, "application_name ~ '^pglock gate'");
+    relay.pass(LOCKS);
+    observer.finish()
+}
+
+#[test]
+fn another_role_does_not_take_a_renewing_holder_for_gone() {
+    let server = Server::with_record();
+    server.sql(
+        "CREATE ROLE watcher LOGIN; GRANT USAGE ON SCHEMA pglock TO watcher;
+         GRANT SELECT ON ALL TABLES IN SCHEMA pglock TO watcher",
+    );
+    let link = Relay::to(ReusingPooler::to(server.port).port);
+    let _holder = server.over_tcp(link.port).hold("--ttl 1h 1", "job");
+    await_backend(&server, "query ~ '^SELECT .pglock holds'");
+    let obstacle = server.session("SELECT pg_advisory_lock(99)");
+    link.insert_within(CHAIN, UP_TO_COMMIT, BLOCK);
+    let line = "env PGUSER=watcher pglock -d postgres --status";
+    let status = run_during_a_renewal(&server, &link, line, obstacle).exits(0);
+    assert!(status.stdout.contains("running"), "{}", status.stdout);
+}
+
+#[test]
+fn a_holder_is_a_pglock_in_its_first_renewal_before_it_has_a_timestamp() {
+    let server = Server::start();
+    let link = Relay::to(ReusingPooler::to(server.port).port);
+    let obstacle = server.session("SELECT pg_advisory_lock(99)");
+    link.insert_within(CHAIN, UP_TO_COMMIT, BLOCK);
+    let _holder = server.over_tcp(link.port).start("pglock 1 gate job");
+    run_during_a_renewal(&server, &link, "pglock --check 1", obstacle).says("gate");
+}
+
+#[test]
+fn a_renewal_that_never_ends_does_not_hold_up_a_listing() {
+    let server = Server::start();
+    let link = Relay::to(ReusingPooler::to(server.port).port);
+    let _holder = hold(&server, &link, "1");
+    let _obstacle = server.session("SELECT pg_advisory_lock(99)");
+    link.insert_within(CHAIN, UP_TO_COMMIT, BLOCK);
+    await_backend(&server, "wait_event = 'advisory' AND application_name = ''");
+    assert!(server.ok("pglock --list 1").contains("held"));
 }

@@ -8,12 +8,12 @@ use super::RealServer;
 use crate::backend::sql::{self, AcquireMode, RECORD};
 use crate::backend::startup;
 use crate::backend::transaction::{Backend, Then};
-use crate::connecting::{Answer, Connection, DbError, DbErrorKind};
+use crate::connecting::{Answer, Connection, DbError, DbErrorKind, allow_rejection};
 use crate::invocation::Invocation;
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::list::entry::Entry;
-use crate::list::inspect::{self, Whom};
+use crate::list::inspect::{self, Timeouts, Whom};
 use crate::lock::announcement::Announcement;
 use crate::lock::server::{Availability, Locks};
 use crate::sessions::cleanup;
@@ -61,12 +61,11 @@ impl Locks for RealServer<'_> {
         whom: Whom,
         timeout: Duration,
     ) -> Result<Option<Vec<Entry>>, DbError> {
-        let sql = inspect::locks_query(&inspect::about(keys, whom));
-        let Some(locks) = self.backend.optional(&sql, timeout)? else {
-            return Ok(None);
+        let timeouts = Timeouts {
+            locks: timeout,
+            activity: timeout.min(Duration::from_millis(500)),
         };
-        let timeout = timeout.min(Duration::from_millis(500));
-        inspect::entries(&mut self.backend, &locks, keys, false, timeout).map(Some)
+        allow_rejection(inspect::on_keys(&mut self.backend, keys, whom, timeouts))
     }
 
     fn release(
