@@ -109,28 +109,28 @@ impl<'a> Dial<'a> {
         }
         complaints.dedup();
         last.standby = standby;
+        let advice = host_advice(&last, &complaints, settings.hosts.len());
         Err(last.reworded(if settings.may_have_spilled {
             format!("cannot use the database that the connection URI names; {SPILL_ADVICE}")
         } else {
             format!(
-                "cannot use database {} at {}{}",
+                "cannot use database {} at {}{advice}",
                 settings.dbname,
-                complaints.join("; at "),
-                host_advice(&complaints, settings.hosts.len())
+                complaints.join("; at ")
             )
         }))
     }
 }
 
 /// It is given once, however many hosts have failed.
-fn host_advice(complaints: &[String], hosts: usize) -> &'static str {
+fn host_advice(last: &DbError, complaints: &[String], hosts: usize) -> &'static str {
     let any_says = |words| complaints.iter().any(|it| it.contains(words));
-    if any_says(STANDBY) {
-        if hosts == 1 {
-            LIST_THE_PRIMARY
-        } else {
-            "; none is the primary"
-        }
+    if last.kind != DbErrorKind::Unreachable || any_says("target_session_attrs") {
+        ""
+    } else if any_says(STANDBY) && hosts == 1 {
+        LIST_THE_PRIMARY
+    } else if any_says(STANDBY) {
+        "; none is the primary"
     } else if any_says("timed out") {
         WAIT_FOR_IT
     } else if any_says("(os error") {

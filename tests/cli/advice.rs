@@ -225,6 +225,23 @@ fn common_mistakes_are_told_with_their_remedy() {
 }
 
 #[test]
+fn a_primary_that_has_answered_is_not_called_missing() {
+    let primary = Server::start();
+    let standby = primary.standby();
+    let shell = standby.host_list(&primary);
+    for (setting, cause) in [
+        ("dbname=nowhere", "does not exist"),
+        ("target_session_attrs=standby", "asks for a standby"),
+    ] {
+        shell
+            .run(&format!("pglock -d {setting} 1 true"))
+            .exits(69)
+            .says(cause)
+            .never_says("none is the primary");
+    }
+}
+
+#[test]
 fn a_failover_among_listed_hosts_takes_one_line_and_no_advice() {
     let primary = Server::start();
     let standby = primary.standby();

@@ -196,7 +196,8 @@ fn default_locations_system_roots_and_settings_that_libpq_would_ignore() {
         .says("verify-full");
     run("", "sslmode=require sslrootcert=missing")
         .exits(64)
-        .says("sslrootcert missing");
+        .says("sslrootcert missing")
+        .never_says("check the host");
     run("", "sslmode=verify-ca sslrootcert=root.crt sslcrl=missing")
         .exits(64)
         .says("sslcrl missing");
