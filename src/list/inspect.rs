@@ -27,26 +27,13 @@ pub enum Whom {
     Contenders,
 }
 
-#[derive(Clone, Copy)]
-pub struct Timeouts {
-    pub locks: Duration,
-    pub activity: Duration,
-}
-
-impl Timeouts {
-    const LISTING: Self = Self {
-        locks: LISTING_TIMEOUT,
-        activity: LISTING_TIMEOUT,
-    };
-}
-
 /// Every advisory lock in every database of the server, or those under the key that `only` resolves to.
 pub fn list(
     backend: &mut Backend,
     only: Option<&KeySpec>,
     keys: &[Key],
 ) -> Result<Vec<Entry>, DbError> {
-    let mut entries = entries(backend, "true", keys, true, Timeouts::LISTING)?;
+    let mut entries = entries(backend, "true", keys, true, LISTING_TIMEOUT)?;
     // Some tools' keys differ from one database to the next.
     let wanted_in = |database: &str| match only.map(|spec| &spec.source) {
         Some(Source::Database(formula, schema)) => Some(formula(database, schema)),
@@ -68,11 +55,11 @@ pub fn list(
 }
 
 pub fn required_on_keys(backend: &mut Backend, keys: &[Key]) -> Result<Vec<Entry>, DbError> {
-    on_keys(backend, keys, Whom::Contenders, Timeouts::LISTING)
+    on_keys(backend, keys, Whom::Contenders, LISTING_TIMEOUT)
 }
 
 pub fn in_this_database(backend: &mut Backend) -> Result<Vec<Entry>, DbError> {
-    entries(backend, THIS_DATABASE, &[], false, Timeouts::LISTING)
+    entries(backend, THIS_DATABASE, &[], false, LISTING_TIMEOUT)
 }
 
 /// These keys and their families.
@@ -80,7 +67,7 @@ pub fn on_keys(
     backend: &mut Backend,
     keys: &[Key],
     whom: Whom,
-    timeouts: Timeouts,
+    timeout: Duration,
 ) -> Result<Vec<Entry>, DbError> {
     let members = match whom {
         Whom::Holders => format!(" AND (objid < '{FIRST_TICKET}' OR mode = 'ShareLock')"),
@@ -95,7 +82,7 @@ pub fn on_keys(
     });
     let each = sql::join(each.chain(["false".into()]), " OR ");
     let condition = format!("{THIS_DATABASE} AND ({each})");
-    entries(backend, &condition, keys, false, timeouts)
+    entries(backend, &condition, keys, false, timeout)
 }
 
 /// The locks that meet `condition`, with what we may see of each backend.
@@ -104,13 +91,13 @@ fn entries(
     condition: &str,
     known: &[Key],
     with_text: bool,
-    timeouts: Timeouts,
+    timeout: Duration,
 ) -> Result<Vec<Entry>, DbError> {
-    let mut entries = read(backend, condition, known, with_text, timeouts)?;
-    let (began, patience) = (Moment::now(), RENEWAL_TIME.min(timeouts.locks / 2));
+    let mut entries = read(backend, condition, known, with_text, timeout)?;
+    let (began, patience) = (Moment::now(), RENEWAL_TIME.min(timeout / 2));
     while entries.iter().any(Entry::is_renewing) && began.elapsed() < patience {
         std::thread::sleep(began.elapsed());
-        entries = read(backend, condition, known, with_text, timeouts)?;
+        entries = read(backend, condition, known, with_text, timeout)?;
     }
     Ok(entries)
 }
@@ -120,7 +107,7 @@ fn read(
     condition: &str,
     known: &[Key],
     with_text: bool,
-    timeouts: Timeouts,
+    timeout: Duration,
 ) -> Result<Vec<Entry>, DbError> {
     let sql = format!(
         "SELECT floor({NOW}) AS now;
@@ -129,7 +116,7 @@ fn read(
          FROM {LOCKS}
          WHERE locktype = 'advisory' AND {condition}"
     );
-    let locks = backend.guarded(&sql, timeouts.locks)?;
+    let locks = backend.guarded(&sql, timeout)?;
     let mut entries = Vec::new();
     for row in locks.rows_with("classid") {
         let key = Key::from_columns(row.get("classid")?, row.get("objid")?, row.get("objsubid")?);
@@ -139,7 +126,7 @@ fn read(
             ..Entry::new(key, is_shared, is_granted, row.optional("pid"))
         });
     }
-    let activities = activities(backend, &entries, with_text, timeouts.activity)?;
+    let activities = activities(backend, &entries, with_text, timeout)?;
     // Those who are blocked get the lock in the order in which they asked.
     let found = |entry: &Entry| activities.get(&entry.backend?);
     entries.sort_by_key(|entry| (found(entry).map(|(order, _)| *order), entry.backend));

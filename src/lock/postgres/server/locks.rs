@@ -13,7 +13,7 @@ use crate::invocation::Invocation;
 use crate::key::Key;
 use crate::key::set::LockSet;
 use crate::list::entry::Entry;
-use crate::list::inspect::{self, Timeouts, Whom};
+use crate::list::inspect::{self, Whom};
 use crate::lock::announcement::Announcement;
 use crate::lock::server::{Availability, Locks};
 use crate::sessions::cleanup;
@@ -61,11 +61,7 @@ impl Locks for RealServer<'_> {
         whom: Whom,
         timeout: Duration,
     ) -> Result<Option<Vec<Entry>>, DbError> {
-        let timeouts = Timeouts {
-            locks: timeout,
-            activity: timeout.min(Duration::from_millis(500)),
-        };
-        allow_rejection(inspect::on_keys(&mut self.backend, keys, whom, timeouts))
+        allow_rejection(inspect::on_keys(&mut self.backend, keys, whom, timeout))
     }
 
     fn release(
