@@ -18,7 +18,6 @@ const LONGEST_DEFAULT_KEEPALIVE: Duration = Duration::from_secs(5);
 /// The longest that an answer may take before the job is paused. Patroni promotes after 20 s or
 /// more.
 const LONGEST_STALL: Duration = Duration::from_secs(10);
-const SHORTEST_KEEPALIVE: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Lease {
@@ -73,10 +72,6 @@ impl Lease {
             survive: Some(outage),
         };
         ensure!(
-            lease.keepalive >= SHORTEST_KEEPALIVE,
-            "--keepalive must be at least 10ms"
-        );
-        ensure!(
             lease.keepalive + lease.kill_after <= room,
             "--keepalive {} and --kill-after {} do not fit in --survive {}: together they may \
              take two thirds of it; lower them, or leave them out",
@@ -92,10 +87,6 @@ impl Lease {
         keepalive: Option<Duration>,
         kill_after: Option<Duration>,
     ) -> Result<Self> {
-        ensure!(
-            keepalive.is_none_or(|period| period >= SHORTEST_KEEPALIVE),
-            "--keepalive must be at least 10ms"
-        );
         // Half the ttl is for an outage and a tenth for the answer and for KILL to take effect.
         // That leaves two fifths, of which a defaulted value takes at most a sixth of the ttl.
         let roomy = match (keepalive, kill_after) {

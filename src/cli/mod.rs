@@ -37,6 +37,7 @@ const TYPOGRAPHIC_DASHES: [char; 9] = [
     '\u{ff0d}',
 ];
 const MAX_KEYS: usize = 64;
+const SHORTEST_KEEPALIVE: Duration = Duration::from_millis(10);
 /// Under `--once-per` all hosts call in the same second, and one switchover would fail them all.
 const PERIODIC_CONNECT_WAIT: Duration = Duration::from_secs(120);
 const MAX_MESSAGE: usize = 16 * 1024;
@@ -279,6 +280,10 @@ fn lock_options(args: &Args, key: KeySpec) -> Result<LockOptions> {
             .as_ref()
             .is_none_or(|message| message.len() <= MAX_MESSAGE),
         "a message can be at most {MAX_MESSAGE} bytes long"
+    );
+    ensure!(
+        args.keepalive.is_none_or(|it| it >= SHORTEST_KEEPALIVE),
+        "--keepalive must be at least 10ms"
     );
     let period = args.once_per.map(Period::current).transpose()?;
     let begins_in = period.as_ref().map_or(Duration::ZERO, |it| it.begins_in);

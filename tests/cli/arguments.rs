@@ -27,6 +27,7 @@ fn bad_input_exits_64_and_runs_nothing() {
         ("1 --ttl 0", "between 100ms and 24 days"),
         ("1 --ttl 25d", "between 100ms and 24 days"),
         ("1 --keepalive 0", "at least 10ms"),
+        ("1 --survive 5 --keepalive 9ms", "at least 10ms"),
         ("1 --ttl 10 --keepalive 8", "do not fit"),
         ("1 --ttl 10 --kill-after 20", "do not fit"),
         ("1 --slots 0", "1 to 10000"),
