@@ -125,10 +125,6 @@ impl Backend {
         }
     }
 
-    pub fn location(&self) -> &str {
-        &self.server.location
-    }
-
     pub fn in_transaction(&self) -> bool {
         self.in_transaction
     }

@@ -35,7 +35,7 @@ pub fn run(key: &KeySpec, wait: Option<Duration>, dialer: Dialer) -> Result<Exit
     };
     let (eviction, location) = dialer.ask_primary(Some(key), |backend, keys| {
         let eviction = lock::evict::evict(backend, keys[0], until, on_unreached)?;
-        Ok((eviction, backend.location().to_owned()))
+        Ok((eviction, backend.server.location.clone()))
     })?;
     if let Some(why) = eviction.record_error {
         report::warn(format_args!(

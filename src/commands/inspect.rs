@@ -11,7 +11,8 @@ use crate::backend::startup;
 use crate::key::set::LockSet;
 use crate::key::spec::KeySpec;
 use crate::list::entry::{Entry, State};
-use crate::list::{blocker, inspect, output};
+use crate::list::inspect::{self, LISTING_TIMEOUT, Whom};
+use crate::list::{blocker, output};
 use crate::nest::client;
 use crate::nest::loans::Borrowed;
 use crate::notice::Notice;
@@ -75,7 +76,8 @@ pub fn check(options: LockOptions, dialer: Dialer) -> Result<ExitStatus, Fatal> 
             startup::connect_resolving(dial, options.lease.ttl, &options.keys)?;
         let mut set = LockSet::new(&keys, options.sharing);
         let outers = client::outer_holders(&set.keys);
-        let entries = inspect::required_on_keys(&mut backend, &set.all_keys())?;
+        let all = set.all_keys();
+        let entries = inspect::on_keys(&mut backend, &all, Whom::Contenders, LISTING_TIMEOUT)?;
         Borrowed::default().take(&invocation, keys[0], &mut set, outers, &entries)?;
         let Some(blocker) = blocker::find(&entries, &set, backend.pid) else {
             return Ok(code(0));

@@ -31,7 +31,7 @@ pub fn forget(key: &KeySpec, dialer: Dialer) -> Result<ExitStatus, Fatal> {
         };
         report::warn(format_args!(
             "deleted {deleted} of the runs of {key} in {}, and kept {kept}{why}",
-            backend.location()
+            backend.server.location
         ));
         Ok(code(0))
     })

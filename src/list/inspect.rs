@@ -54,14 +54,6 @@ pub fn list(
     Ok(entries)
 }
 
-pub fn required_on_keys(backend: &mut Backend, keys: &[Key]) -> Result<Vec<Entry>, DbError> {
-    on_keys(backend, keys, Whom::Contenders, LISTING_TIMEOUT)
-}
-
-pub fn in_this_database(backend: &mut Backend) -> Result<Vec<Entry>, DbError> {
-    entries(backend, THIS_DATABASE, &[], false, LISTING_TIMEOUT)
-}
-
 /// These keys and their families.
 pub fn on_keys(
     backend: &mut Backend,
@@ -86,7 +78,7 @@ pub fn on_keys(
 }
 
 /// The locks that meet `condition`, with what we may see of each backend.
-fn entries(
+pub fn entries(
     backend: &mut Backend,
     condition: &str,
     known: &[Key],

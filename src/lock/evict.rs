@@ -15,7 +15,7 @@ use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::derived::EVICT_CHANNEL;
 use crate::list::entry::{Entry, State};
-use crate::list::inspect::{self, LISTING_TIMEOUT};
+use crate::list::inspect::{self, LISTING_TIMEOUT, Whom};
 use crate::record::row::{Unfinished, awaited_by};
 use crate::record::{errors, others};
 use crate::time::Moment;
@@ -208,7 +208,8 @@ fn has_same_name(left: &Entry, right: &Entry) -> bool {
 
 impl Evictor<'_> {
     fn holders(&mut self) -> Result<Vec<Entry>, DbError> {
-        let mut entries = inspect::required_on_keys(self.backend, &[self.key])?;
+        let mut entries =
+            inspect::on_keys(self.backend, &[self.key], Whom::Contenders, LISTING_TIMEOUT)?;
         entries.retain(|entry| entry.state <= State::Reclaiming);
         Ok(entries)
     }

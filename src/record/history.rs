@@ -8,6 +8,7 @@ use super::fragments::{REMAINING_WAIT, STARTED, literals};
 use super::period::ID_PATTERN;
 use super::row::PastRun;
 use super::trust::{Record, require};
+use crate::backend::sql::THIS_DATABASE;
 use crate::backend::startup;
 use crate::backend::transaction::{Backend, KEEP, Then};
 use crate::connecting::{ConnectNotice, DbError, Dial, Row, allow_rejection};
@@ -15,7 +16,7 @@ use crate::invocation::RunId;
 use crate::key::Key;
 use crate::key::spec::KeySpec;
 use crate::list::entry::{Entry, State};
-use crate::list::inspect::{self, LISTING_TTL};
+use crate::list::inspect::{self, LISTING_TIMEOUT, LISTING_TTL};
 
 /// The server sorts the whole record before it sends the first row.
 const HISTORY_TIMEOUT: Duration = Duration::from_secs(600);
@@ -148,7 +149,7 @@ pub fn read(
     let (mut backend, keys) = startup::connect_resolving(dial, LISTING_TTL, only.as_slice())?;
     if backend.server.is_standby {
         (dial.notify)(ConnectNotice::ReadingStandby {
-            location: backend.location().to_owned(),
+            location: backend.server.location.clone(),
         });
     }
     backend.timeout = Some(HISTORY_TIMEOUT);
@@ -159,7 +160,7 @@ pub fn read(
             error
         }
     })?;
-    Ok(backend.location().to_owned())
+    Ok(backend.server.location.clone())
 }
 
 fn read_rows(
@@ -253,7 +254,8 @@ fn holders(backend: &mut Backend) -> Result<Option<Holders>, DbError> {
     if backend.server.is_standby {
         return Ok(Some(holders));
     }
-    let Some(entries) = allow_rejection(inspect::in_this_database(backend))? else {
+    let entries = inspect::entries(backend, THIS_DATABASE, &[], false, LISTING_TIMEOUT);
+    let Some(entries) = allow_rejection(entries)? else {
         return Ok(None);
     };
     for entry in entries {

@@ -37,7 +37,7 @@ pub fn init(backend: &mut Backend) -> Result<String, DbError> {
         } else {
             ""
         };
-        let location = backend.location();
+        let location = &backend.server.location;
         error.reworded(format_args!("cannot set up the record in {location}: {error}{advice}"))
     })
 }
@@ -50,7 +50,7 @@ fn set_up(backend: &mut Backend, sql: &str) -> Result<String, DbError> {
     let age = backend.guarded(&sql, TIMEOUT)?.optional("age");
     let age = Duration::from_secs(age.unwrap_or(0.0) as u64);
 
-    let (location, owner) = (backend.location(), answer.get::<String>("owner")?);
+    let (location, owner) = (&backend.server.location, answer.get::<String>("owner")?);
     let what = match answer.text("old_owner") {
         None => format!(
             "created the record in {location}: the schema pglock, with the table pglock.runs, \
