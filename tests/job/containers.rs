@@ -365,6 +365,28 @@ fn a_nested_pglock_keeps_its_own_key_too() {
 }
 
 #[test]
+fn a_nested_pglock_gets_time_to_record_its_end_after_the_container() {
+    const END: &str = "SET ended";
+    let server = Server::with_record();
+    daemon::start(&server, "docker.sock");
+    let relay = Relay::to(server.port);
+    let inner = format!("pglock -h 127.0.0.1 -p {} --kill-after .3 2", relay.port);
+    let holder = server.start(&format!("pglock --kill-after .3 1 {inner} docker exec A"));
+    server.await_file("A.in");
+    relay.hold_back(END);
+    holder.signal(SIGKILL);
+    holder.await_stderr(&format!("{WAITS} 1 in"));
+    throughout(seconds(1), "the lock", || server.is_busy("2"));
+    server.open("A");
+    until("the write", || relay.is_holding_back(END));
+    throughout(seconds(1) / 2, "the outer lock", || {
+        !server.holders(1).is_empty()
+    });
+    relay.pass(END);
+    server.await_sql("SELECT count(ended) FROM pglock.runs", 2);
+}
+
+#[test]
 fn a_nested_pglock_adds_no_second_signal() {
     let jobs = [
         "1 docker run A",
