@@ -24,6 +24,8 @@ fn completes(start: &str, setup: &str) {
         terminal.press("Tab");
         terminal.await_text(completed);
         terminal.press("C-u");
+        // The terminal itself has echoed whatever was typed before the shell's first prompt.
+        terminal.press("C-l");
         until("an empty line", || !terminal.screen().contains(typed));
     }
 }
