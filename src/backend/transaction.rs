@@ -23,13 +23,15 @@ pub const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
 /// No error undoes what came before this.
 pub const KEEP: &str = "SAVEPOINT kept";
 const UNDO: &str = "ROLLBACK TO kept";
+/// A bare ROLLBACK would give a pooled backend away, with the session locks on it.
+const RESTART: &str = "ROLLBACK AND CHAIN";
 
 /// Whether a row of `pg_stat_activity` is a pglock's between two transactions. Its name is local to
 /// each, so it has none from the commit in [`Backend::chain`] until the next is set up or recovered.
 pub fn is_between_transactions() -> String {
     format!(
         "NOT starts_with(application_name, 'pglock ') AND state ~ 'active|aborted'
-         AND (strpos(query, '{IDENTITY}') > 0 OR starts_with(query, 'ROLLBACK '))"
+         AND (strpos(query, '{IDENTITY}') > 0 OR query ~ '^({UNDO}|{RESTART});')"
     )
 }
 
@@ -285,8 +287,7 @@ impl Backend {
             let sql = if !self.in_transaction {
                 "ROLLBACK".to_owned()
             } else if !has_savepoint {
-                // A bare ROLLBACK would give a pooled backend away, with the session locks on it.
-                let begin = self.session.open("ROLLBACK AND CHAIN", "");
+                let begin = self.session.open(RESTART, "");
                 format!("{begin}; {}", into_transaction(&locks))
             } else if may_have_session_locks {
                 format!("{UNDO}; {}", sql::unlock_each(&locks))

@@ -16,6 +16,8 @@ use crate::time::Moment;
 /// For `--list` and `--check`, which have nothing else to do.
 pub const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
 pub const LISTING_TTL: Duration = Duration::from_secs(60);
+/// Any lock on pg_authid blocks the view with the names, and only a listing has time to wait.
+const NAMES_TIMEOUT: Duration = Duration::from_millis(500);
 /// For how long the locks are read again while a pooled pglock shows no name.
 const RENEWAL_TIME: Duration = Duration::from_millis(250);
 
@@ -86,9 +88,9 @@ pub fn entries(
     timeout: Duration,
 ) -> Result<Vec<Entry>, DbError> {
     let mut entries = read(backend, condition, known, with_text, timeout)?;
-    let (began, patience) = (Moment::now(), RENEWAL_TIME.min(timeout / 2));
-    while entries.iter().any(Entry::is_renewing) && began.elapsed() < patience {
-        std::thread::sleep(began.elapsed());
+    let (began, end) = (Moment::now(), Moment::after(RENEWAL_TIME.min(timeout / 2)));
+    while entries.iter().any(Entry::is_renewing) && !end.has_passed() {
+        std::thread::sleep(began.elapsed().min(end.remaining()));
         entries = read(backend, condition, known, with_text, timeout)?;
     }
     Ok(entries)
@@ -118,6 +120,10 @@ fn read(
             ..Entry::new(key, is_shared, is_granted, row.optional("pid"))
         });
     }
+    let timeout = match timeout {
+        LISTING_TIMEOUT => timeout,
+        _ => timeout.min(NAMES_TIMEOUT),
+    };
     let activities = activities(backend, &entries, with_text, timeout)?;
     // Those who are blocked get the lock in the order in which they asked.
     let found = |entry: &Entry| activities.get(&entry.backend?);

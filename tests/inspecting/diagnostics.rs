@@ -160,3 +160,21 @@ fn a_hundred_thousand_locks_change_no_status_and_write_no_file() {
     }
     assert!(!server.log().contains("temporary file"));
 }
+
+#[test]
+fn a_locked_view_of_the_sessions_does_not_use_up_a_nested_pglocks_wait() {
+    let server = Server::start();
+    let _migration =
+        server.session("BEGIN; ALTER VIEW pg_stat_activity SET (security_barrier = false)");
+    server.ok("pglock 1 pglock -w 1 1 true");
+    assert!(server.log().contains("statement timeout"));
+}
+
+#[test]
+fn another_programs_failed_rollback_is_no_reason_to_look_again() {
+    let server = Server::with_settings("log_statement = all");
+    let mut other = server.session("SELECT pg_advisory_lock(1); BEGIN");
+    other.batch_execute("ROLLBACK TO gone").unwrap_err();
+    server.run("pglock --check 1").exits(1);
+    assert_eq!(server.log().matches("AS shared, granted").count(), 1);
+}
