@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use crate::sys;
 
+pub const SECOND: Duration = Duration::from_secs(1);
+
 /// The time since boot, on a clock that runs on during suspend, as the server's does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment(pub Duration);

@@ -4,7 +4,7 @@ use crate::key::spec::KeySpec;
 use crate::text::{fit_host, without_password};
 
 /// The server keeps this much of an application name, and only printable ASCII.
-const MAX_NAME: usize = 63;
+pub const MAX_NAME: usize = 63;
 const MAX_PROGRAM_BESIDE_LONG_HOST: usize = 20;
 /// A longer message could push the key's name out of what the server shows of a query.
 const MAX_SHOWN_MESSAGE: usize = 256;

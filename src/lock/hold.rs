@@ -10,9 +10,8 @@ use crate::key::derived::EVICT_CHANNEL;
 use crate::list::entry::State;
 use crate::list::inspect::Whom;
 use crate::notice::Notice;
-use crate::time::Moment;
+use crate::time::{Moment, SECOND};
 
-const SECOND: Duration = Duration::from_secs(1);
 /// The first heartbeat stays out of the way of the job's start, and a short job needs none.
 const FIRST_HEARTBEAT: Duration = Duration::from_millis(10);
 /// Leaving the line wakes the server and the next waiter, which would slow the job's start.

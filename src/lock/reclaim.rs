@@ -293,7 +293,10 @@ impl<'a> Reclaimer<'a, '_> {
                 continue;
             }
             let wanted = locks.iter().find(|&&(key, _)| key == claim.key);
-            let was_ours = self.has_used(&claim.backend);
+            // A pid can be reused.
+            let was_ours = self.used.iter().any(|used| {
+                used.pid == claim.backend.pid && (used.started.is_none() || *used == claim.backend)
+            });
             if was_ours && claim.is_renewing {
                 return Ok(None);
             }
@@ -318,13 +321,6 @@ impl<'a> Reclaimer<'a, '_> {
             }
         }
         Ok(Some(rivals))
-    }
-
-    /// A pid can be reused.
-    fn has_used(&self, backend: &BackendId) -> bool {
-        self.used
-            .iter()
-            .any(|used| used.pid == backend.pid && (used.started.is_none() || used == backend))
     }
 
     /// The lock is ours again.

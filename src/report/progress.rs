@@ -11,9 +11,7 @@ use crate::duration::brief;
 use crate::lock::messages::Progress;
 use crate::nest::client::is_ancestor;
 use crate::notice::Delay;
-use crate::time::Moment;
-
-const SECOND: Duration = Duration::from_secs(1);
+use crate::time::{Moment, SECOND};
 
 pub struct ProgressLine {
     began: Moment,

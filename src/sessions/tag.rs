@@ -1,9 +1,7 @@
 //! The application names that `--tag-sessions` gives a job's sessions.
 
 use crate::key::{Key, sha256_prefix};
-
-/// The server keeps this much of an application name.
-const MAX_NAME: usize = 63;
+use crate::list::identity::MAX_NAME;
 
 /// The start of every tag of `key`. Hosts on different versions must agree on it.
 pub fn key_tag(key: Key) -> String {

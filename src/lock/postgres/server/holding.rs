@@ -20,9 +20,8 @@ use crate::sessions::cleanup::{Cleanup, CleanupProgress};
 use crate::sessions::evidence::{JobSockets, ServerClock};
 use crate::sessions::repack;
 use crate::sys;
-use crate::time::Moment;
+use crate::time::{Moment, SECOND};
 
-const SECOND: Duration = Duration::from_secs(1);
 /// Within this, the age of a backend of our own tells as well as a timestamp when a lock was taken.
 const TIMESTAMP_PRECISION: Duration = Duration::from_millis(500);
 
