@@ -26,12 +26,13 @@ const UNDO: &str = "ROLLBACK TO kept";
 /// A bare ROLLBACK would give a pooled backend away, with the session locks on it.
 const RESTART: &str = "ROLLBACK AND CHAIN";
 
-/// Whether a row of `pg_stat_activity` is a pglock's between two transactions. Its name is local to
-/// each, so it has none from the commit in [`Backend::chain`] until the next is set up or recovered.
+/// Whether a row of `pg_stat_activity` is a pglock's between two transactions, or NULL if its
+/// statement is hidden. Its name is local to each, so it has none just after [`Backend::chain`] commits.
 pub fn is_between_transactions() -> String {
     format!(
-        "NOT starts_with(application_name, 'pglock ') AND state ~ 'active|aborted'
-         AND (strpos(query, '{IDENTITY}') > 0 OR query ~ '^({UNDO}|{RESTART});')"
+        "CASE WHEN state <> 'disabled' THEN state ~ 'active|aborted' AND application_name !~ '^pglock '
+           AND (strpos(query, '{IDENTITY}') > 0 OR query ~ '^({UNDO};|{RESTART}; SET LOCAL statement_timeout)')
+         END"
     )
 }
 

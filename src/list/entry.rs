@@ -44,7 +44,7 @@ pub struct Entry {
 pub struct Activity {
     /// False if the view could not be read.
     pub is_known: bool,
-    pub is_renewing: bool,
+    pub is_renewing: Option<bool>,
     pub application: Option<String>,
     pub user: Option<String>,
     pub client: Option<String>,
@@ -90,8 +90,9 @@ impl Entry {
     /// Whether this is a pooled pglock that shows no name, since it is replacing its transaction.
     /// Another role cannot see its statement, but only a pglock takes a timestamp.
     pub fn is_renewing(&self) -> bool {
-        let is_unnamed = self.activity.is_known && self.activity.application.is_none();
-        self.activity.is_renewing || (is_unnamed && self.has_timestamp)
+        let activity = &self.activity;
+        let is_likely = self.has_timestamp && activity.is_known && activity.application.is_none();
+        activity.is_renewing.unwrap_or(is_likely)
     }
 
     pub fn has_mark(&self, mark: &str) -> bool {

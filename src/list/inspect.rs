@@ -190,7 +190,7 @@ fn activities(
             .map(|(order, row)| {
                 let activity = Activity {
                     is_known: true,
-                    is_renewing: row.is_true("is_renewing"),
+                    is_renewing: row.text("is_renewing").map(|it| it == "t"),
                     application: row.optional("application_name"),
                     user: row.optional("usename"),
                     client: row.optional("client"),

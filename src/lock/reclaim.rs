@@ -143,14 +143,12 @@ impl<'a> Reclaimer<'a, '_> {
             if orders.is_abandoned {
                 return Ok(None);
             }
-            let rivals = self.find_rivals()?;
+            let may_answer = !orders.has_connection_failed && orders.release.is_none();
+            let rivals = self.find_rivals(may_answer)?;
             let sent_at = self.server.last_ack_sent_at();
             // Winning a shared lock does not tell whether the old backend still has it too. A
             // healthy job is stopped if it does not.
-            let must_know_rivals = set.shared
-                && lease.survive.is_none()
-                && !orders.has_connection_failed
-                && orders.release.is_none();
+            let must_know_rivals = set.shared && lease.survive.is_none() && may_answer;
             if has_lock && (rivals.is_some() || !must_know_rivals) {
                 return self.hold(rivals.unwrap_or_default()).map(Some);
             }
@@ -272,8 +270,9 @@ impl<'a> Reclaimer<'a, '_> {
         Ok(())
     }
 
-    /// `None` if the server does not tell in time, or does not show who has our old backend.
-    fn find_rivals(&mut self) -> Result<Option<Rivals>, DbError> {
+    /// `None` if the server does not tell in time. The same if our old backend shows no name, while
+    /// the job waits for its connection, which `may_answer` yet.
+    fn find_rivals(&mut self, may_answer: bool) -> Result<Option<Rivals>, DbError> {
         let locks: Vec<(Key, bool)> = self.lost.set.locks().collect();
         let markers = self
             .lost
@@ -297,7 +296,7 @@ impl<'a> Reclaimer<'a, '_> {
             let was_ours = self.used.iter().any(|used| {
                 used.pid == claim.backend.pid && (used.started.is_none() || *used == claim.backend)
             });
-            if was_ours && claim.is_renewing {
+            if was_ours && claim.is_renewing && may_answer {
                 return Ok(None);
             }
             // A pooled backend goes on to other clients.

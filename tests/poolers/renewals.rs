@@ -12,6 +12,8 @@ const CHAIN: &str = "COMMIT AND CHAIN";
 const RECOVERY: [&str; 2] = ["ROLLBACK TO kept; SELECT", "ROLLBACK AND CHAIN"];
 const BLOCK: &str = "SELECT pg_advisory_xact_lock(99)";
 const POLL: &str = "AS shows_message";
+const LOCKS: &str = "AS shared, granted";
+const ACTIVITY: &str = "AS client";
 
 fn await_backend(server: &Server, condition: &str) {
     server.await_sql(
@@ -25,6 +27,16 @@ fn hold(server: &Server, relay: &Relay, options: &str) -> Process {
     let options = format!("--ttl 1h --keepalive 50ms {options}");
     let holder = server.over_tcp(relay.port).hold(&options, "job");
     await_backend(server, "query ~ '^SELECT .pglock holds'");
+    holder
+}
+
+/// The link stalls before this message of the recovery.
+fn hold_and_cancel(server: &Server, relay: &Relay, message: &'static str) -> Process {
+    let holder = hold(server, relay, "1");
+    relay.hold_back(message);
+    relay.cancel_within(CHAIN, UP_TO_COMMIT);
+    until("the recovery", || relay.is_holding_back(message));
+    await_backend(server, "state ~ 'aborted' AND application_name = ''");
     holder
 }
 
@@ -72,17 +84,56 @@ fn nor_is_a_cancelled_one_on_a_link_that_stalls() {
         let server = Server::with_record();
         let pooler = ReusingPooler::to(server.port);
         let relay = Relay::to(pooler.port);
-        let holder = hold(&server, &relay, "1");
-        relay.hold_back(message);
-        relay.cancel_within(CHAIN, UP_TO_COMMIT);
-        until("the recovery", || relay.is_holding_back(message));
-        await_backend(&server, "state ~ 'aborted' AND application_name = ''");
+        let holder = hold_and_cancel(&server, &relay, message);
         await_polls(&relay);
         relay.pass(message);
         server.open("job");
         holder.finish().exits(0).is_silent();
         server.await_sql("SELECT count(*) FROM pg_locks WHERE objid = 1", 0);
     });
+}
+
+#[test]
+fn nor_is_a_slow_recovery_from_the_cancel() {
+    let server = Server::start();
+    let relay = Relay::to(ReusingPooler::to(server.port).port);
+    let holder = hold_and_cancel(&server, &relay, RECOVERY[0]);
+    let obstacle = server.session("SELECT pg_advisory_lock(99)");
+    relay.insert_within(RECOVERY[1], 2, BLOCK);
+    relay.pass(RECOVERY[0]);
+    await_backend(&server, "wait_event = 'advisory' AND application_name = ''");
+    await_polls(&relay);
+    drop(obstacle);
+    server.open("job");
+    holder.finish().exits(0).is_silent();
+}
+
+#[test]
+fn once_the_job_has_ended_a_stalled_renewal_is_not_waited_for() {
+    let server = Server::start();
+    let relay = Relay::to(ReusingPooler::to(server.port).port);
+    let holder = hold_and_cancel(&server, &relay, RECOVERY[0]);
+    await_polls(&relay);
+    server.open("job");
+    let backend = server.holders(1);
+    holder.finish().says(&format!("backend {backend}"));
+}
+
+#[test]
+fn a_lock_that_is_left_on_an_idle_backend_is_no_renewal() {
+    let server = Server::with_settings("log_statement = all");
+    let relay = Relay::to(ReusingPooler::to(server.port).port);
+    let holder = hold_and_cancel(&server, &relay, RECOVERY[0]);
+    let backend = server.holders(1);
+    holder.signal(SIGKILL);
+    drop(relay);
+    server.open("job");
+    await_backend(&server, &format!("pid = {backend} AND state = 'idle'"));
+    assert_eq!(server.holders(1), backend);
+    let reads = || server.log().matches(LOCKS).count();
+    let before = reads();
+    server.run("pglock --check 1").exits(1);
+    assert_eq!(reads(), before + 1);
 }
 
 #[test]
@@ -96,9 +147,10 @@ fn another_program_that_gets_the_backend_and_the_key_is_noticed_at_once() {
     relay.retarget(server.reserve_port());
     relay.reset_for_server();
     await_backend(&server, &format!("pid = {backend} AND state = 'idle'"));
+    let sql = "ROLLBACK AND CHAIN; SELECT pg_advisory_xact_lock(1), pg_sleep(600)";
     let _other = server
         .over_tcp(pooler.port)
-        .start("psql -c 'SELECT pg_advisory_xact_lock(1), pg_sleep(600)'");
+        .start(&format!("psql -c BEGIN -c '{sql}'"));
     until("the other program's lock", || server.holders(1) == backend);
     relay.retarget(pooler.port);
     holder.finish().exits(75);
@@ -107,8 +159,6 @@ fn another_program_that_gets_the_backend_and_the_key_is_noticed_at_once() {
 
 /// Has `line` look at the locks while the holder behind `link` is renewing, which that then finishes.
 fn run_during_a_renewal(server: &Server, link: &Relay, line: &str, obstacle: Client) -> Output {
-    const LOCKS: &str = "AS shared, granted";
-    const ACTIVITY: &str = "AS client";
     await_backend(server, "wait_event = 'advisory' AND application_name = ''");
     link.set_silent(true);
     let relay = Relay::to(server.port);
