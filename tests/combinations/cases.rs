@@ -64,6 +64,8 @@ impl Case {
             Some("--hold takes no --max-runtime")
         } else if self.job == Job::Runuser && !Uid::effective().is_root() {
             Some("only root may use runuser")
+        } else if self.has("Script,Terminal,Signal") && self.setup.route.is_pooled() {
+            Some("script(1) kills psql in its cancel request, which crashes PgBouncer 1.18")
         } else {
             None
         }
