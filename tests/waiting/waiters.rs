@@ -111,10 +111,11 @@ fn a_waiter_on_a_silent_link_still_obeys_signals_and_its_limit() {
 #[test]
 fn polling_covers_other_programs() {
     let server = Server::start();
-    let other = server.session("SELECT pg_advisory_lock(1)");
+    let mut other = server.session("SELECT pg_advisory_lock(1)");
     let waiter = server.queue("pglock -v 1 true");
     waiter.await_stderr("waiting");
-    drop(other);
+    // It stays connected. A backend that is gone before its name is read may have been a pglock's.
+    other.batch_execute("SELECT pg_advisory_unlock(1)").unwrap();
     assert!(!waiter.finish().exits(0).stderr.contains("starting in"));
 }
 
