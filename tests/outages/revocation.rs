@@ -113,17 +113,23 @@ fn a_waiter_that_wins_first_gives_the_key_back_and_keeps_its_place() {
         &server.over_tcp(relay.port),
         &format!("pglock {DYING} 1 stubborn A"),
     );
-    let waiters =
-        ["B", "C"].map(|name| server.queue(&format!("pglock -v 1 -c 'echo {name} >>log'")));
-    waiters[0].await_stderr("waiting");
+    let first = server.queue("pglock -v 1 -c 'echo B >>log; gate B'");
+    let link = Relay::to(server.port);
+    let second = server.queue_from(&server.over_tcp(link.port), "pglock -v 1 -c 'echo C >>log'");
+    first.await_stderr("waiting");
     relay.set_silent(true);
     server.revoke(1);
-    waiters[0].await_stderr("starting in");
+    first.await_stderr("starting in");
     relay.set_silent(false);
     holder.finish().exits(75);
-    let [first, second] = waiters.map(|waiter| waiter.finish().exits(0));
+    server.await_file("B.in");
+    // A try between the release and its NOTIFY would rightly begin to wait, until that came.
+    link.set_silent(true);
+    server.open("B");
+    let first = first.finish().exits(0);
+    link.set_silent(false);
     first.says("back to a holder that lost its connection");
-    assert!(!second.stderr.contains("starting in"));
+    second.finish().exits(0).never_says("starting in");
     assert_eq!(server.turns(), "A B C");
 }
 
