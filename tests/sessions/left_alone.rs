@@ -45,7 +45,7 @@ fn a_backend_that_is_slow_to_exit_costs_no_stranger_its_statement() {
         };
         // Its exit has to drop the table, and waits for the lock on that.
         let job = psql("BEGIN; CREATE TEMP TABLE scratch (); COMMIT; SELECT pg_sleep(2.5)");
-        let holder = proxy.start(&format!("pglock --ttl 3 1 -c \"{job}; exit {status}\""));
+        let mut holder = proxy.start(&format!("pglock --ttl 3 1 -c \"{job}; exit {status}\""));
         let _stranger = proxy.start(&psql("SELECT pg_sleep(600) AS bystander"));
         server.await_sql(
             "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'psql'",
@@ -60,7 +60,10 @@ fn a_backend_that_is_slow_to_exit_costs_no_stranger_its_statement() {
             "BEGIN; LOCK {} IN ACCESS SHARE MODE",
             server.sql(table)
         ));
-        holder.await_stderr("keeping the lock");
+        // After an ordinary status there is no wait if pglock has happened to see the answer.
+        until("the wait", || {
+            holder.stderr().contains("keeping the lock") || (status == 3 && !holder.is_running())
+        });
         throughout(seconds(1), "the stranger", || {
             server.sql(STANDING_BY) == "1"
         });
