@@ -126,7 +126,8 @@ fn a_release_wakes_the_next_waiter() {
     let woken = (0..10).any(|round| {
         let (name, log) = (format!("job{round}"), server.log().len());
         let holder = server.hold("1", &name);
-        let waiter = server.queue("pglock -v 1 true");
+        let link = Relay::to(server.port);
+        let waiter = server.queue_from(&server.over_tcp(link.port), "pglock -v 1 true");
         let tries = || -> Vec<f64> {
             let is_try = |line: &&str| line.contains("pglock true@") && line.contains("AS slot");
             let time = |line: &str| line.split(' ').next().unwrap().parse().unwrap();
@@ -139,9 +140,12 @@ fn a_release_wakes_the_next_waiter() {
                 .collect()
         };
         until("two polls", || tries().len() >= 3);
+        // A try between the release and its NOTIFY would rightly begin to wait, until that came.
+        link.set_silent(true);
         server.open(&name);
         holder.finish().exits(0);
-        assert!(!waiter.finish().exits(0).stderr.contains("starting in"));
+        link.set_silent(false);
+        waiter.finish().exits(0).never_says("starting in");
         matches!(tries()[..], [.., poll, win] if win - poll < 0.1)
     });
     assert!(woken);
