@@ -3,7 +3,10 @@
 
 use std::path::Path;
 
+use nix::unistd::Pid;
+
 use super::programs::Program;
+use crate::sys;
 
 /// The options before the command of Docker or Compose that take no value.
 const DOCKER_FLAGS: [&str; 10] = [
@@ -90,8 +93,15 @@ pub fn wraps(theirs: &[String], own: &[String]) -> bool {
     matches!(theirs.strip_suffix(arguments), Some([_, .., last]) if base_name(last) == base_name(program))
 }
 
+pub fn client_command(pid: Pid) -> Option<DockerCommand> {
+    if Program::of(pid) != Program::Docker {
+        return None;
+    }
+    docker_command(&sys::arguments(pid)?)
+}
+
 /// `None` for a command such as `docker logs`, which no work depends on.
-pub fn docker_command(arguments: &[String]) -> Option<DockerCommand> {
+fn docker_command(arguments: &[String]) -> Option<DockerCommand> {
     // Compose 1 is a script, so its interpreter comes first.
     let is_program = |word: &String| Program::named(base_name(word)) == Program::Docker;
     let start = arguments.iter().position(is_program)?;

@@ -15,10 +15,10 @@ use std::time::Duration;
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-use super::command_line::{DockerCommand, docker_command, may_attach_input};
+use super::command_line::{DockerCommand, client_command, may_attach_input};
 use super::flag::{self, ATTACHED, Flag, SIGNALLED};
-use super::programs::Program;
 use super::tree;
+use super::wrappers::Wrappers;
 use crate::sys::{self, Process};
 use crate::time::Moment;
 
@@ -55,24 +55,7 @@ struct DockerClient {
     has_had_signal: bool,
     /// It is raised if that came from us, so that a nested or an outer pglock sends no second.
     flag: Option<Flag>,
-    /// The wrappers right above it that run nothing else.
-    wrappers: Vec<Pid>,
-    /// Every timeout(1) above it. Such a one reaches no process that we cannot.
-    timeouts: Vec<Pid>,
-}
-
-pub fn client_command(pid: Pid) -> Option<DockerCommand> {
-    if Program::of(pid) != Program::Docker {
-        return None;
-    }
-    docker_command(&sys::arguments(pid)?)
-}
-
-/// Whether it runs one command, and ends with it. A child that it had before an exec is a second.
-fn is_wrapper(pid: Pid, job: &[Process]) -> bool {
-    let has_name = matches!(Program::of(pid), Program::SwitchesUser | Program::Timeout)
-        || client_command(pid) == Some(DockerCommand::RunsPlugin);
-    has_name && job.iter().filter(|it| it.parent == pid).count() == 1
+    wrappers: Wrappers,
 }
 
 impl Containers {
@@ -83,10 +66,6 @@ impl Containers {
                 && let Some(command) = client_command(process.pid)
             {
                 let ancestry = tree::ancestry(process.pid).skip(1);
-                let ancestors: Vec<Pid> = ancestry.map(|it| it.pid).collect();
-                let is_in_job = |&pid: &Pid| job.iter().any(|it| it.pid == pid);
-                let in_job = || ancestors.iter().copied().take_while(is_in_job);
-                let is_timeout = |&pid: &Pid| Program::of(pid) == Program::Timeout;
                 self.clients.push(DockerClient {
                     process,
                     command,
@@ -95,9 +74,8 @@ impl Containers {
                     is_exposed: false,
                     has_had_signal: false,
                     flag: None,
-                    wrappers: in_job().take_while(|&it| is_wrapper(it, job)).collect(),
-                    timeouts: in_job().filter(is_timeout).collect(),
-                    ancestors,
+                    wrappers: Wrappers::of(process, job),
+                    ancestors: ancestry.map(|it| it.pid).collect(),
                 });
             }
         }
@@ -113,10 +91,10 @@ impl Containers {
         client.map(|it| it.command)
     }
 
-    /// The client that should get `signal` in place of `command`, if the `size` processes of the job
-    /// are only it and its wrappers. They would pass the signal on twice, or end the client too soon.
-    pub fn in_place_of(&self, command: Pid, size: usize, signal: i32) -> Option<Pid> {
-        let is_all = |it: &&DockerClient| it.wrappers.len() + 1 == size;
+    /// The client that should get `signal` in place of `command`, if the job is only it and its
+    /// wrappers. They would pass the signal on twice, or end the client too soon.
+    pub fn in_place_of(&self, command: Pid, job: &[Process], signal: i32) -> Option<Pid> {
+        let is_all = |it: &&DockerClient| it.wrappers.are_rest_of(job);
         let client = self.clients.iter().find(is_all)?;
         let is_better = match client.command {
             DockerCommand::ProxiesSignals => true,
@@ -131,7 +109,7 @@ impl Containers {
     /// Whether it would repeat a signal that a client has had, and cut its container's clean-up short.
     pub fn would_repeat_signal(&self, pid: Pid) -> bool {
         let mut signalled = self.clients.iter().filter(|it| it.has_had_signal);
-        signalled.any(|it| it.wrappers.contains(&pid) || it.timeouts.contains(&pid))
+        signalled.any(|it| it.wrappers.include(pid))
     }
 
     /// Call it when any other process of the job gets a signal.

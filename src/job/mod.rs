@@ -18,6 +18,7 @@ pub mod signals;
 pub mod spared;
 pub mod stopped;
 pub mod tree;
+mod wrappers;
 
 pub const NO_UNIX_SOCKET: &str = "cannot make a Unix socket; in a sandbox, as with RestrictAddressFamilies, pglock needs AF_UNIX";
 pub const NO_SUBREAPER: &str = "cannot become a subreaper, without which part of a job could \

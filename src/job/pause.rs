@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use nix::unistd::Pid;
 
-use super::containers::client_command;
+use super::command_line::client_command;
 use super::flag::{self, Flag, PAUSED};
 use super::processes::{Processes, Purpose};
 use super::programs::Program;

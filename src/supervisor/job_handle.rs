@@ -188,7 +188,7 @@ impl JobHandle {
         let job = self.processes.list(deadline);
         self.containers.search(&job);
         let repack = self.sockets_of_repack(&[Process::find(command)]);
-        let client = self.containers.in_place_of(command, job.len(), signal);
+        let client = self.containers.in_place_of(command, &job, signal);
         let recipient = client.unwrap_or(command);
         match self.containers.command_of(recipient) {
             None => {
