@@ -14,6 +14,7 @@ pub mod monitor_name;
 pub mod pause;
 pub mod processes;
 pub mod programs;
+pub mod repack;
 pub mod signals;
 pub mod spared;
 pub mod stopped;

@@ -15,6 +15,7 @@ use crate::job::monitor_name::is_holding_monitor;
 use crate::job::pause::Pause;
 use crate::job::processes::{Processes, Purpose, Top};
 use crate::job::programs::Program;
+use crate::job::repack::Repack;
 use crate::job::spared::Spared;
 use crate::nest::info::LockInfo;
 use crate::report::systemd;
@@ -38,6 +39,8 @@ pub struct JobHandle {
     /// What it takes to repeat STOP.
     pub pause: Option<Pause>,
     pub containers: Containers,
+    /// Those that have had a signal, until they end.
+    repacks: Vec<Repack>,
     is_empty: bool,
 }
 
@@ -91,6 +94,7 @@ impl JobHandle {
             may_have_sessions: false,
             pause: None,
             containers: Containers::default(),
+            repacks: Vec::new(),
             is_empty: false,
         }
     }
@@ -136,6 +140,7 @@ impl JobHandle {
             self.is_empty = true;
             events.push(Event::TreeEmpty);
         }
+        self.repacks.retain(|it| it.process.is_running());
         if self.containers.poll() {
             events.push(Event::LostTrackOfContainer);
         }
@@ -174,7 +179,6 @@ impl JobHandle {
         };
         match signal {
             SIGCONT => self.processes.stopped.adopt(&[Process::find(command)]),
-            SIGTERM => sys::kill(command, Program::of(command).stop_signal(self.stop_signal)),
             _ => sys::kill(command, signal),
         }
     }
@@ -187,19 +191,27 @@ impl JobHandle {
         self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(deadline));
         let job = self.processes.list(deadline);
         self.containers.search(&job);
-        let repack = self.sockets_of_repack(&[Process::find(command)]);
+        self.repacks = Repack::all_in(&job);
+        self.repacks
+            .retain(|it| it.process.pid == command || it.wrappers.are_rest_of(&job));
+        let sockets = self.sockets_of_repacks();
+        let repack = self.repacks.first().map(|it| it.process.pid);
         let client = self.containers.in_place_of(command, &job, signal);
-        let recipient = client.unwrap_or(command);
+        let recipient = client.or(repack).unwrap_or(command);
         match self.containers.command_of(recipient) {
             None => {
                 self.containers.expose();
-                self.forward(signal);
+                let signal = match signal {
+                    SIGTERM => Program::of(recipient).stop_signal(self.stop_signal),
+                    _ => signal,
+                };
+                sys::kill(recipient, signal);
             }
             Some(DockerCommand::OnlyAttaches) => {}
             Some(_) => self.containers.signal(recipient, signal, self.stop_signal),
         }
         self.forward(SIGCONT);
-        repack
+        sockets
     }
 
     /// Returns how long the processes took to freeze.
@@ -222,16 +234,19 @@ impl JobHandle {
         self.containers.signal_proxies(self.stop_signal);
         let mut frozen = self.processes.known().unwrap_or_default().to_vec();
         frozen.retain(|process| process.is_running());
-        let containers = &self.containers;
-        let is_left =
-            |pid| containers.command_of(pid).is_some() || containers.would_repeat_signal(pid);
+        self.repacks = Repack::all_in(&frozen);
+        let is_left = |pid| {
+            self.containers.command_of(pid).is_some()
+                || self.containers.would_repeat_signal(pid)
+                || self.repacks.iter().any(|it| it.wrappers.include(pid))
+        };
         let signal_for =
             |pid| (!is_left(pid)).then(|| Program::of(pid).stop_signal(self.stop_signal));
         self.processes.signal(&frozen, self.stop_signal, signal_for);
         if frozen.iter().any(|it| !is_left(it.pid)) {
             self.containers.expose();
         }
-        self.sockets_of_repack(&frozen)
+        self.sockets_of_repacks()
     }
 
     /// A nested pglock counts as a Docker client, since it keeps its own key for the container too.
@@ -252,12 +267,10 @@ impl JobHandle {
         Event::Killed { clients, others }
     }
 
-    fn sockets_of_repack(&self, processes: &[Process]) -> Option<JobSockets> {
+    fn sockets_of_repacks(&self) -> Option<JobSockets> {
         let mut inodes = Vec::new();
-        for process in processes {
-            if Program::of(process.pid) == Program::PgRepack {
-                inodes.extend(sys::process_sockets(process.pid).unwrap_or_default());
-            }
+        for repack in &self.repacks {
+            inodes.extend(sys::process_sockets(repack.process.pid).unwrap_or_default());
         }
         if inodes.is_empty() {
             return None;

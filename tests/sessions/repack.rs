@@ -1,5 +1,7 @@
 //! A pg_repack that is stopped drops its trigger, and another is left alone.
 
+use nix::unistd::Uid;
+
 use crate::support::*;
 
 const LEFT: &str =
@@ -23,6 +25,40 @@ fn with_slow_indexes() -> Server {
     server
 }
 
+/// Stops `job` once it builds so many indexes.
+fn cleans_up(server: &Server, job: &str, builds: u32, stop: &str) {
+    let options = if stop.starts_with('-') { stop } else { "" };
+    let holder = server.start(&format!("pglock {options} 12345 -- {job}"));
+    server.await_sql(BUILDING, builds);
+    assert_eq!(server.sql(LEFT), "1");
+    match stop {
+        "term" | "--signal TERM" => holder.signal(SIGTERM),
+        "revoke" => server.revoke(12345),
+        _ => {}
+    }
+    let output = holder.finish().never_says("KILL");
+    let tables = "SELECT count(*) FROM pg_tables WHERE schemaname = 'repack'";
+    assert_eq!(
+        [server.sql(LEFT), server.sql(tables)],
+        ["0", "0"],
+        "{output:?}"
+    );
+    assert!(output.status != 0 && !server.has("next"), "{output:?}");
+}
+
+fn cleans_up_within(job: &str) {
+    let server = with_slow_indexes();
+    for (jobs, stop) in [
+        (1, "term"),
+        (2, "term"),
+        (1, "--signal TERM"),
+        (2, "revoke"),
+    ] {
+        let repack = format!("pg_repack -d postgres -t big -j {jobs}");
+        cleans_up(&server, &job.replace("REPACK", &repack), jobs, stop);
+    }
+}
+
 #[test]
 #[ignore = "needs pg_repack"]
 fn a_stopped_pg_repack_leaves_no_trigger() {
@@ -31,25 +67,36 @@ fn a_stopped_pg_repack_leaves_no_trigger() {
         let repack = format!("pg_repack -d postgres -t big -j {jobs}");
         for job in [format!("sh -c '{repack}; echo done'"), repack] {
             for stop in ["term", "--signal TERM", "--max-runtime 3", "revoke"] {
-                let options = if stop.starts_with('-') { stop } else { "" };
-                let holder = server.start(&format!("pglock {options} 12345 -- {job}"));
-                server.await_sql(BUILDING, jobs);
-                assert_eq!(server.sql(LEFT), "1");
-                match stop {
-                    "term" | "--signal TERM" => holder.signal(SIGTERM),
-                    "revoke" => server.revoke(12345),
-                    _ => {}
-                }
-                let output = holder.finish().never_says("KILL");
-                let tables = "SELECT count(*) FROM pg_tables WHERE schemaname = 'repack'";
-                assert_eq!(
-                    [server.sql(LEFT), server.sql(tables)],
-                    ["0", "0"],
-                    "{output:?}"
-                );
+                cleans_up(&server, &job, jobs, stop);
             }
         }
     });
+}
+
+#[test]
+#[ignore = "needs pg_repack"]
+fn nor_does_one_under_a_wrapper_that_passes_term_on() {
+    let mut wrapped = vec![
+        "timeout 1h REPACK",
+        "sh -c 'timeout 1h sh -c \"REPACK; touch next\"; touch next'",
+    ];
+    if Uid::effective().is_root() {
+        wrapped.extend([
+            "su -m root -c 'exec REPACK'",
+            "runuser -m -u root -- REPACK",
+        ]);
+    }
+    in_parallel(wrapped, cleans_up_within);
+}
+
+#[test]
+#[ignore = "needs pg_repack"]
+fn nor_does_one_whose_output_goes_to_a_pipe() {
+    let piped = [
+        "sh -c 'REPACK 2>&1 | tee log; touch next'",
+        "bash -c 'exec > >(cat) 2>&1; REPACK; touch next'",
+    ];
+    in_parallel(piped, cleans_up_within);
 }
 
 #[test]
