@@ -39,7 +39,7 @@ pub struct JobHandle {
     /// What it takes to repeat STOP.
     pub pause: Option<Pause>,
     pub containers: Containers,
-    /// Those that have had a signal, until they end.
+    /// Those that a stop has signalled, until they end.
     repacks: Vec<Repack>,
     is_empty: bool,
 }
@@ -179,6 +179,7 @@ impl JobHandle {
         };
         match signal {
             SIGCONT => self.processes.stopped.adopt(&[Process::find(command)]),
+            SIGTERM => sys::kill(command, Program::of(command).stop_signal(self.stop_signal)),
             _ => sys::kill(command, signal),
         }
     }
@@ -191,27 +192,19 @@ impl JobHandle {
         self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(deadline));
         let job = self.processes.list(deadline);
         self.containers.search(&job);
-        self.repacks = Repack::all_in(&job);
-        self.repacks
-            .retain(|it| it.process.pid == command || it.wrappers.are_rest_of(&job));
-        let sockets = self.sockets_of_repacks();
-        let repack = self.repacks.first().map(|it| it.process.pid);
+        let repack = self.sockets_of(&Repack::all_in(&[Process::find(command)]));
         let client = self.containers.in_place_of(command, &job, signal);
-        let recipient = client.or(repack).unwrap_or(command);
+        let recipient = client.unwrap_or(command);
         match self.containers.command_of(recipient) {
             None => {
                 self.containers.expose();
-                let signal = match signal {
-                    SIGTERM => Program::of(recipient).stop_signal(self.stop_signal),
-                    _ => signal,
-                };
-                sys::kill(recipient, signal);
+                self.forward(signal);
             }
             Some(DockerCommand::OnlyAttaches) => {}
             Some(_) => self.containers.signal(recipient, signal, self.stop_signal),
         }
         self.forward(SIGCONT);
-        sockets
+        repack
     }
 
     /// Returns how long the processes took to freeze.
@@ -246,7 +239,7 @@ impl JobHandle {
         if frozen.iter().any(|it| !is_left(it.pid)) {
             self.containers.expose();
         }
-        self.sockets_of_repacks()
+        self.sockets_of(&self.repacks)
     }
 
     /// A nested pglock counts as a Docker client, since it keeps its own key for the container too.
@@ -267,9 +260,9 @@ impl JobHandle {
         Event::Killed { clients, others }
     }
 
-    fn sockets_of_repacks(&self) -> Option<JobSockets> {
+    fn sockets_of(&self, repacks: &[Repack]) -> Option<JobSockets> {
         let mut inodes = Vec::new();
-        for repack in &self.repacks {
+        for repack in repacks {
             inodes.extend(sys::process_sockets(repack.process.pid).unwrap_or_default());
         }
         if inodes.is_empty() {

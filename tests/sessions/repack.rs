@@ -1,5 +1,7 @@
 //! A pg_repack that is stopped drops its trigger, and another is left alone.
 
+use std::net::TcpListener;
+
 use nix::unistd::Uid;
 
 use crate::support::*;
@@ -46,14 +48,10 @@ fn cleans_up(server: &Server, job: &str, builds: u32, stop: &str) {
     assert!(output.status != 0 && !server.has("next"), "{output:?}");
 }
 
-fn cleans_up_within(job: &str) {
+/// `term` is how a TERM to pglock comes to stop the whole of this job.
+fn cleans_up_within(job: &str, term: &str) {
     let server = with_slow_indexes();
-    for (jobs, stop) in [
-        (1, "term"),
-        (2, "term"),
-        (1, "--signal TERM"),
-        (2, "revoke"),
-    ] {
+    for (jobs, stop) in [(1, term), (2, term), (1, "revoke"), (2, "revoke")] {
         let repack = format!("pg_repack -d postgres -t big -j {jobs}");
         cleans_up(&server, &job.replace("REPACK", &repack), jobs, stop);
     }
@@ -86,17 +84,36 @@ fn nor_does_one_under_a_wrapper_that_passes_term_on() {
             "runuser -m -u root -- REPACK",
         ]);
     }
-    in_parallel(wrapped, cleans_up_within);
+    in_parallel(wrapped, |job| cleans_up_within(job, "--signal TERM"));
+}
+
+/// pg_repack acts on no INT while it connects, and no KILL follows a signal that is only passed on.
+#[test]
+#[ignore = "needs pg_repack"]
+fn a_signal_that_is_only_passed_on_goes_to_the_wrapper() {
+    let server = Server::with_repack();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = silent.local_addr().unwrap().port();
+    let job = format!("timeout 1h pg_repack -h 127.0.0.1 -p {port} -d postgres");
+    let holder = server.start(&format!("pglock 1 {job}"));
+    silent.set_nonblocking(true).unwrap();
+    let mut connection = None;
+    until("pg_repack's connection", || {
+        connection = silent.accept().ok();
+        connection.is_some()
+    });
+    holder.signal(SIGTERM);
+    holder.finish().dies_of(SIGTERM);
 }
 
 #[test]
 #[ignore = "needs pg_repack"]
-fn nor_does_one_whose_output_goes_to_a_pipe() {
+fn one_whose_output_goes_to_a_pipe_leaves_no_trigger() {
     let piped = [
         "sh -c 'REPACK 2>&1 | tee log; touch next'",
         "bash -c 'exec > >(cat) 2>&1; REPACK; touch next'",
     ];
-    in_parallel(piped, cleans_up_within);
+    in_parallel(piped, |job| cleans_up_within(job, "term"));
 }
 
 #[test]
