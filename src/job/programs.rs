@@ -52,7 +52,11 @@ impl Program {
     }
 
     pub fn of(pid: Pid) -> Self {
-        Self::named(&sys::process_name(pid).unwrap_or_default())
+        match Self::named(&sys::process_name(pid).unwrap_or_default()) {
+            // A script of that name would go on to its next step after an INT.
+            Self::PgRepack if !was_run_as(pid, "pg_repack") => Self::OtherClient,
+            program => program,
+        }
     }
 
     pub fn is_postgres_client(self) -> bool {
@@ -71,4 +75,10 @@ impl Program {
             _ => signal,
         }
     }
+}
+
+/// A script has its own name, but its first argument is its interpreter.
+fn was_run_as(pid: Pid, name: &str) -> bool {
+    let arguments = sys::arguments(pid).unwrap_or_default();
+    arguments.first().is_some_and(|it| it.ends_with(name))
 }

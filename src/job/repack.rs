@@ -12,7 +12,7 @@ use crate::sys::{self, Process};
 
 pub struct Repack {
     pub process: Process,
-    /// They get no signal, and end when their command does.
+    /// They get no TERM, and end when their command does.
     pub wrappers: Wrappers,
     /// The reading ends of its output, since the real reader gets the signal too. They are never read.
     _pipes: [Option<File>; 2],

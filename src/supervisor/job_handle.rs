@@ -228,10 +228,14 @@ impl JobHandle {
         let mut frozen = self.processes.known().unwrap_or_default().to_vec();
         frozen.retain(|process| process.is_running());
         self.repacks = Repack::all_in(&frozen);
+        // After an INT, bash goes on unless its command has died of it.
+        let wraps_repack = |pid| {
+            self.stop_signal == SIGTERM && self.repacks.iter().any(|it| it.wrappers.include(pid))
+        };
         let is_left = |pid| {
             self.containers.command_of(pid).is_some()
                 || self.containers.would_repeat_signal(pid)
-                || self.repacks.iter().any(|it| it.wrappers.include(pid))
+                || wraps_repack(pid)
         };
         let signal_for =
             |pid| (!is_left(pid)).then(|| Program::of(pid).stop_signal(self.stop_signal));

@@ -34,7 +34,7 @@ fn cleans_up(server: &Server, job: &str, builds: u32, stop: &str) {
     server.await_sql(BUILDING, builds);
     assert_eq!(server.sql(LEFT), "1");
     match stop {
-        "term" | "--signal TERM" => holder.signal(SIGTERM),
+        "term" | "--signal TERM" | "--signal INT" => holder.signal(SIGTERM),
         "revoke" => server.revoke(12345),
         _ => {}
     }
@@ -85,6 +85,32 @@ fn nor_does_one_under_a_wrapper_that_passes_term_on() {
         ]);
     }
     in_parallel(wrapped, |job| cleans_up_within(job, "--signal TERM"));
+}
+
+/// bash goes on after an INT, unless its command has died of it.
+#[test]
+#[ignore = "needs pg_repack"]
+fn a_script_that_is_called_pg_repack_gets_term() {
+    let server = with_slow_indexes();
+    server.write("pg_repack", "#!/bin/bash\npg_repack \"$@\"; touch next\n");
+    server.ok("chmod +x pg_repack");
+    let job = "./pg_repack -d postgres -t big";
+    cleans_up(&server, job, 1, "term");
+    cleans_up(&server, &format!("timeout 1h {job}"), 1, "--signal TERM");
+}
+
+/// Only root may use su, which dies of INT as this script does.
+#[test]
+#[ignore = "needs pg_repack"]
+fn a_stop_by_int_still_ends_the_wrapper_and_so_the_bash_above_it() {
+    let server = with_slow_indexes();
+    server.write(
+        "su",
+        "#!/bin/sh\ntrap 'trap - INT; kill -INT $$' INT; \"$@\"; exit\n",
+    );
+    server.ok("chmod +x su");
+    let job = "bash -c './su pg_repack -d postgres -t big; touch next'";
+    cleans_up(&server, job, 1, "--signal INT");
 }
 
 /// pg_repack acts on no INT while it connects, and no KILL follows a signal that is only passed on.
