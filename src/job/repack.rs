@@ -18,10 +18,13 @@ pub struct Repack {
     _pipes: [Option<File>; 2],
 }
 
+/// Only one that we may signal counts.
+pub fn is_repack(pid: Pid) -> bool {
+    Program::of(pid) == Program::PgRepack && kill(pid, None).is_ok()
+}
+
 impl Repack {
-    /// Those that we may signal.
     pub fn all_in(job: &[Process]) -> Vec<Self> {
-        let is_repack = |pid| Program::of(pid) == Program::PgRepack && kill(pid, None).is_ok();
         let repack = |&process: &Process| Self {
             process,
             wrappers: Wrappers::of(process, job),
@@ -35,6 +38,9 @@ impl Repack {
 /// It goes by the link's text, since a look at the file itself can block.
 fn open_pipe(pid: Pid, descriptor: &str) -> Option<File> {
     let link = sys::process_file(pid, descriptor)?;
-    let is_pipe = fs::read_link(&link).ok()?.to_str()?.starts_with("pipe:");
-    is_pipe.then(|| File::open(link).ok())?
+    let target = fs::read_link(&link).ok()?;
+    if !target.to_str()?.starts_with("pipe:") {
+        return None;
+    }
+    File::open(link).ok()
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use libc::{SIGCONT, SIGKILL, SIGSTOP, SIGTERM};
+use nix::unistd::Pid;
 
 use super::machine::{Event, Keep, READ_BEFORE_SIGNAL};
 use super::plan::Plan;
@@ -15,7 +16,7 @@ use crate::job::monitor_name::is_holding_monitor;
 use crate::job::pause::Pause;
 use crate::job::processes::{Processes, Purpose, Top};
 use crate::job::programs::Program;
-use crate::job::repack::Repack;
+use crate::job::repack::{Repack, is_repack};
 use crate::job::spared::Spared;
 use crate::nest::info::LockInfo;
 use crate::report::systemd;
@@ -192,7 +193,7 @@ impl JobHandle {
         self.read_sockets(Moment::after(READ_BEFORE_SIGNAL).capped(deadline));
         let job = self.processes.list(deadline);
         self.containers.search(&job);
-        let repack = self.sockets_of(&Repack::all_in(&[Process::find(command)]));
+        let repack = self.sockets_of(is_repack(command).then_some(command));
         let client = self.containers.in_place_of(command, &job, signal);
         let recipient = client.unwrap_or(command);
         match self.containers.command_of(recipient) {
@@ -243,7 +244,7 @@ impl JobHandle {
         if frozen.iter().any(|it| !is_left(it.pid)) {
             self.containers.expose();
         }
-        self.sockets_of(&self.repacks)
+        self.sockets_of(self.repacks.iter().map(|it| it.process.pid))
     }
 
     /// A nested pglock counts as a Docker client, since it keeps its own key for the container too.
@@ -264,10 +265,10 @@ impl JobHandle {
         Event::Killed { clients, others }
     }
 
-    fn sockets_of(&self, repacks: &[Repack]) -> Option<JobSockets> {
+    fn sockets_of(&self, pids: impl IntoIterator<Item = Pid>) -> Option<JobSockets> {
         let mut inodes = Vec::new();
-        for repack in repacks {
-            inodes.extend(sys::process_sockets(repack.process.pid).unwrap_or_default());
+        for pid in pids {
+            inodes.extend(sys::process_sockets(pid).unwrap_or_default());
         }
         if inodes.is_empty() {
             return None;
