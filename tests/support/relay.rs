@@ -275,10 +275,12 @@ impl Shared {
 
 impl Drop for Relay {
     fn drop(&mut self) {
+        // A client reconnects at once, and must not get through.
+        self.change(|state| state.dropped = true);
         self.reset(true);
         self.change(|state| state.held_texts.clear());
         self.change(|state| state.also_stalled = None);
-        self.change(|state| (state.silent, state.stalled, state.dropped) = (false, 0, true));
+        self.change(|state| (state.silent, state.stalled) = (false, 0));
         let _ = TcpStream::connect(("127.0.0.1", self.port));
     }
 }
